@@ -1,0 +1,25 @@
+"""Interchangeable attention blocks for image restoration."""
+
+from . import ops, testing
+from .blocks import Attention, QKVAttention
+from .counting import macs
+from .ops.dispatch import backend_status, record_backends, use_backend
+from .registry import BlockInfo, build, build_at, info, names, register, spec
+
+__all__ = [
+    "Attention",
+    "BlockInfo",
+    "QKVAttention",
+    "backend_status",
+    "build",
+    "build_at",
+    "info",
+    "macs",
+    "names",
+    "ops",
+    "record_backends",
+    "register",
+    "spec",
+    "testing",
+    "use_backend",
+]

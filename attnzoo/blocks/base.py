@@ -1,0 +1,90 @@
+"""The contract that every block keeps."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..counting import traced_block_macs
+from ..ops.linear import has_hooks
+from ..ops.padding import Padding
+
+
+class Attention(nn.Module):
+    """Base class for blocks. Write `forward` for (B, H, W, C) maps.
+
+    It then checks its input, and also takes tokens: `block(tokens, size=(height, width))`.
+    """
+
+    multiple: int = 1
+    """Restorers pad an image so that the sides of this block's map are multiples of it."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = positive("dim", dim)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls):
+            cls.forward = _with_contract(cls.forward)  # type: ignore[method-assign]
+
+    def macs(self, height: int, width: int) -> int:
+        """Multiply-accumulates for one map. Unless a block declares them, they are traced."""
+        return traced_block_macs(self, self.dim, height, width)
+
+    def fused_residual(self, x: Tensor, norm: nn.Module) -> Tensor | None:
+        """What `add_attention` returns, if this block has a faster way to it."""
+        return None
+
+
+def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(forward)
+    def checked(self: Attention, x: Tensor, size: tuple[int, int] | None = None) -> Tensor:
+        if x.ndim == 3 and size is not None and x.shape[1:] == (size[0] * size[1], self.dim):
+            return forward(self, x.unflatten(1, size)).flatten(1, 2)
+        sized = size is None or tuple(size) == tuple(x.shape[1:3])
+        if x.ndim == 4 and x.shape[3] == self.dim and sized:
+            return forward(self, x)
+        message = (
+            f"{type(self).__name__} expects (B, H, W, {self.dim}), or (B, H*W, {self.dim}) with "
+            f"size=(H, W), but got {tuple(x.shape)}" + (f" with size={size}" if size else "")
+        )
+        if x.ndim == 4 and x.shape[1] == self.dim:
+            message += ". For a (B, C, H, W) tensor, pass x.permute(0, 2, 3, 1)"
+        raise ValueError(message)
+
+    return checked
+
+
+def add_attention(x: Tensor, norm: nn.Module, block: nn.Module, dim: int) -> Tensor:
+    """x + block(norm(x)), for any block. `x` may carry zero channels after its `dim` real ones."""
+    if isinstance(block, Attention) and not has_hooks(block):
+        fused = block.fused_residual(x, norm)
+        if fused is not None:
+            return fused
+    padding = Padding(dim, x.shape[-1])
+    real = norm(padding.crop(x))
+    y = block(real)
+    if y.shape != real.shape:
+        raise ValueError(
+            f"{type(block).__name__} must keep the shape (B, H, W, C), but turned "
+            f"{tuple(real.shape)} into {tuple(y.shape)}"
+        )
+    return x + padding.pad(y).to(x.dtype)
+
+
+def positive(name: str, value: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
+    return value
+
+
+def head_count(dim: int, num_heads: int | None) -> int:
+    """`num_heads` checked, or by default the divisor of `dim` whose heads are nearest 32 wide."""
+    if num_heads is None:
+        divisors = (count for count in range(1, dim + 1) if dim % count == 0)
+        return min(divisors, key=lambda count: abs(dim // count - 32))
+    if dim % positive("num_heads", num_heads):
+        raise ValueError(f"dim ({dim}) must be a multiple of num_heads ({num_heads})")
+    return num_heads

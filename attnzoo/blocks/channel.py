@@ -1,0 +1,46 @@
+import torch
+from torch import Tensor, nn
+
+from ..ops import channel_attention, depthwise_conv
+from ..ops.linear import linear_add, norm_linear
+from ..ops.packing import unpack_qkv
+from ..ops.padding import Padding
+from ..registry import register
+from .base import Attention, head_count
+
+
+@register(
+    "channel",
+    aliases=("mdta",),
+    paper="Zamir et al. 2022 (Restormer)",
+    complexity="O(N)",
+    symmetries={"translation"},
+)
+class ChannelAttention(Attention):
+    """Attention between channels, after a depthwise convolution (Restormer's MDTA)."""
+
+    def __init__(self, dim: int, *, num_heads: int | None = None) -> None:
+        super().__init__(dim)
+        self.num_heads = head_count(dim, num_heads)
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.proj = nn.Linear(dim, dim, bias=False)
+        self.depthwise = nn.Conv2d(3 * dim, 3 * dim, 3, padding=1, groups=3 * dim, bias=False)
+        self.temperature = nn.Parameter(torch.ones(self.num_heads))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._mix(x, None)
+
+    def fused_residual(self, x: Tensor, norm: nn.Module) -> Tensor | None:
+        return self._mix(x, norm) if type(self).forward is ChannelAttention.forward else None
+
+    def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
+        whole = Padding(self.dim, self.dim)
+        qkv, x = norm_linear(x, norm, self.qkv, self.dim, whole)
+        qkv = depthwise_conv(qkv, self.depthwise.weight, None, whole, False)
+        q, k, v = unpack_qkv(qkv.unflatten(3, (3, self.num_heads, self.dim // self.num_heads)))
+        out = channel_attention(q, k, v, self.temperature).flatten(3)
+        return linear_add(out, whole, False, self.proj, None if norm is None else x)
+
+    def macs(self, height: int, width: int) -> int:
+        attention = 2 * self.dim // self.num_heads
+        return height * width * self.dim * (4 * self.dim + 3 * 9 + attention)

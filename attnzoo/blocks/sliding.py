@@ -1,0 +1,43 @@
+from torch import Tensor
+
+from ..ops import sliding_attention
+from ..ops.box import Box
+from ..registry import register
+from .qkv import QKVAttention, bias_table
+
+TEAFORMER = "Hu et al. 2025 (TEAFormer)"
+
+
+@register(
+    "sliding",
+    aliases=("skvsa", "natten"),
+    paper=TEAFORMER,
+    complexity="O(N·w²)",
+    symmetries={"translation"},
+)
+class SlidingAttention(QKVAttention):
+    """Each query attends to the window centred on it (TEAFormer, eq. 3 and 4)."""
+
+    pads_heads = True
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 15,
+        dilation: int = 1,
+        rel_pos_bias: bool = True,
+    ) -> None:
+        super().__init__(dim, num_heads=num_heads)
+        Box(window_size, True, 0, dilation).check()
+        self.window_size, self.dilation, self.rel_pos_bias = window_size, dilation, rel_pos_bias
+        self.bias = bias_table(self.num_heads, window_size) if rel_pos_bias else None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        size, dilation = self.window_size, self.dilation
+        return sliding_attention(q, k, v, size, dilation, self.bias, scale=self.scale)
+
+    def macs(self, height: int, width: int) -> int:
+        keys = Box(self.window_size, True, 0, self.dilation).keys_per_query(height, width)
+        return self.macs_with(height, width, keys)

@@ -1,0 +1,53 @@
+import torch
+from torch import Tensor, nn
+
+from ..ops import pooled_attention
+from ..registry import register
+from .adaptive import Offsets
+from .base import positive
+from .downsampled import POOLS, checked_pool
+from .sliding import TEAFORMER, SlidingAttention
+
+
+@register("tea", paper=TEAFORMER, complexity="O(N·(w² + grid²))")
+class TEAttention(SlidingAttention):
+    """Adaptive sliding plus downsampled attention, on shared q, k and v (TEAFormer, eq. 7)."""
+
+    pads_heads = True
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 15,
+        dilation: int = 1,
+        rel_pos_bias: bool = True,
+        offset_kernel: int = 3,
+        grid: int = 4,
+        pool: str = "avg",
+        adaptive: bool = True,
+    ) -> None:
+        super().__init__(
+            dim,
+            num_heads=num_heads,
+            window_size=window_size,
+            dilation=dilation,
+            rel_pos_bias=rel_pos_bias,
+        )
+        self.offset_kernel, self.adaptive = offset_kernel, adaptive
+        self.grid, self.pool = positive("grid", grid), checked_pool(pool)
+        self.offsets = Offsets(dim, offset_kernel, window_size) if adaptive else None
+        # With the pooled branch at zero, a new block computes what `sliding` does.
+        self.alpha = nn.Parameter(torch.tensor([1.0, 0.0]))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.offsets is not None:
+            k, v = self.offsets(k, v)
+        keys, values = (POOLS[self.pool](x, self.grid) for x in (k, v))
+        return pooled_attention(q, keys, values, self.scale, super().attend(q, k, v), self.alpha)
+
+    def macs(self, height: int, width: int) -> int:
+        pooled = 2 * height * width * self.grid**2 * self.dim
+        offsets = 0 if self.offsets is None else self.offsets.macs(height, width)
+        return super().macs(height, width) + pooled + offsets

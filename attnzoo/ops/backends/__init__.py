@@ -1,0 +1,1 @@
+"""Fast paths for the operators. `dispatch` imports each on first use."""

@@ -1,0 +1,34 @@
+"""Splits a fused projection into q, k and v without a copy in either direction."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Unpack(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(qkv: Tensor) -> tuple[Tensor, ...]:
+        return qkv.unbind(3)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Any) -> None:
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        packed = grads[0]._base
+        if packed is not None and packed.shape == ctx.shape and not torch.is_grad_enabled():
+            parts = zip(grads, packed.unbind(3), strict=True)
+            if all(grad.is_set_to(part) for grad, part in parts):
+                return packed
+        return torch.stack(grads, 3)
+
+
+def unpack_qkv(qkv: Tensor) -> tuple[Tensor, ...]:
+    """`qkv.unbind(3)`, for kernels that write the three gradients side by side."""
+    if qkv.requires_grad and not torch.compiler.is_compiling():
+        return _Unpack.apply(qkv)
+    return qkv.unbind(3)

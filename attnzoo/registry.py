@@ -1,0 +1,126 @@
+"""Blocks by name, with their declared properties."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .suggest import unknown
+
+Block = TypeVar("Block", bound=type[nn.Module])
+Spec = str | Mapping[str, Any]
+"""A block's name, or a mapping with `name` and options."""
+
+SYMMETRIES = ("translation", "rotation", "flip")
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    """What is known about a registered block. `options` maps each one to its default."""
+
+    name: str
+    cls: type[nn.Module]
+    aliases: tuple[str, ...]
+    summary: str
+    paper: str
+    complexity: str
+    symmetries: frozenset[str]
+    options: dict[str, Any]
+
+
+_blocks: dict[str, BlockInfo] = {}  # by name and by alias
+
+
+def register(
+    name: str,
+    *,
+    aliases: Iterable[str] = (),
+    paper: str = "",
+    complexity: str = "",
+    symmetries: Iterable[str] = (),
+) -> Callable[[Block], Block]:
+    """Class decorator for a module that takes `dim` and keeps the shape (B, H, W, dim)."""
+    if not isinstance(name, str):
+        raise TypeError('register needs a name: write @attnzoo.register("my_block")')
+    keys = [key.lower() for key in (name, *aliases)]
+    declared = frozenset(symmetries)
+    for symmetry in declared.difference(SYMMETRIES):
+        raise unknown("symmetry", symmetry, SYMMETRIES)
+
+    def add(cls: Block) -> Block:
+        if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+            raise TypeError(f"block {name!r} must be a subclass of torch.nn.Module")
+        options = {
+            parameter.name: parameter.default
+            for parameter in inspect.signature(cls).parameters.values()
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        }
+        if "dim" not in options:
+            raise TypeError(f"{cls.__name__}.__init__ must take the channel count as `dim`")
+        del options["dim"]
+        for key in keys:
+            # The same class defined again, as in a notebook, takes its own place.
+            if key in _blocks and _path(_blocks[key].cls) != _path(cls):
+                raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
+        summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
+        entry = BlockInfo(
+            keys[0], cls, tuple(keys[1:]), summary, paper, complexity, declared, options
+        )
+        _blocks.update(dict.fromkeys(keys, entry))
+        return cls
+
+    return add
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def names() -> list[str]:
+    """The registered blocks, without their aliases."""
+    return [key for key, entry in _blocks.items() if key == entry.name]
+
+
+def info(name: str) -> BlockInfo:
+    """The properties of the block with this name or alias, in any letter case."""
+    if name.lower() not in _blocks:
+        raise unknown("attention block", name, _blocks)
+    return _blocks[name.lower()]
+
+
+def build(name: str, dim: int, **options: Any) -> Any:
+    """A new block for maps with `dim` channels."""
+    entry = info(name)
+    parameters = inspect.signature(entry.cls).parameters.values()
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for option in options.keys() - entry.options.keys():
+            raise unknown(f"{entry.name} option", option, entry.options)
+    block = entry.cls(dim=dim, **options)
+    vars(block)["_built_as"] = {"name": entry.name, **options}
+    return block
+
+
+def build_at(block: Spec, dim: int, **place: Any) -> Any:
+    """A block for one layer of a host, which offers `layer_index`, `level` and `num_heads`.
+
+    The block receives those that its signature names, and its explicit options win.
+    """
+    options = {"name": block} if isinstance(block, str) else dict(block)
+    if "name" not in options:
+        raise ValueError(f"the attention {options} needs a `name`")
+    entry = info(options.pop("name"))
+    wanted = {key: value for key, value in place.items() if key in entry.options}
+    return build(entry.name, dim, **wanted | options)
+
+
+def spec(block: nn.Module) -> dict[str, Any]:
+    """The name and options with which `build` makes this block again."""
+    entry = next((entry for entry in _blocks.values() if entry.cls is type(block)), None)
+    if entry and entry.cls.__module__.startswith("attnzoo."):
+        return {"name": entry.name} | {option: getattr(block, option) for option in entry.options}
+    # Another author's attributes need not mirror their arguments, so those are remembered.
+    if "_built_as" in vars(block):
+        return dict(vars(block)["_built_as"])
+    raise ValueError(f"register {type(block).__name__} and make it with attnzoo.build to save it")

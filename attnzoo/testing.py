@@ -1,0 +1,1 @@
+"""The contract of a block, as a test."""
