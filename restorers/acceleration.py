@@ -1,0 +1,149 @@
+"""Mixed precision and CUDA graphs: what a GPU needs beyond the kernels."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from attnzoo.ops.dispatch import forced_backend
+from attnzoo.ops.linear import has_hooks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+EAGER_CALLS = 2  # with one shape in a row, before a graph is worth its capture
+
+
+def mixed_precision(device: torch.device | str) -> AbstractContextManager[Any]:
+    """bfloat16 autocast on a GPU that has it; anywhere else, nothing."""
+    if torch.device(device).type != "cuda" or not torch.cuda.is_bf16_supported(False):
+        return nullcontext()
+    # Cached casts would outlive a graph's capture, and go stale.
+    return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+
+
+class _Capture(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Graphed:
+    """Calls a function of tensors, and replays it from a CUDA graph once their shapes repeat.
+
+    Only the latest shapes keep a graph, so a stream of differing sizes pays for none. A function
+    that can't be captured goes on running eagerly.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        self.capturable = True
+        self.reset()
+
+    def reset(self) -> None:
+        self._shapes: list[Any] = []
+        self._calls = 0
+        self._capture: _Capture | None = None
+
+    @property
+    def mode(self) -> str:
+        return "graph" if self._capture else "eager"
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if not (self.capturable and inputs[0].is_cuda) or torch.cuda.is_current_stream_capturing():
+            return self.function(*inputs)
+        shapes = [(x.shape, x.dtype, x.device) for x in inputs]
+        if shapes != self._shapes:
+            self.reset()
+            self._shapes = shapes
+        self._calls += 1
+        with torch.cuda.device(inputs[0].device):
+            if self._calls <= EAGER_CALLS:
+                return self._warm_up(inputs)
+            self._capture = self._capture or self._record(inputs)
+            if self._capture is None:
+                return self.function(*inputs)
+            for static, x in zip(self._capture.inputs, inputs, strict=True):
+                static.copy_(x, non_blocking=True)
+            self._capture.graph.replay()
+            return self._capture.output.clone()
+
+    def _warm_up(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Runs eagerly. The last such call looks for host waits, which would break a capture."""
+        if self._calls < EAGER_CALLS:
+            return self.function(*inputs)
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                output = self.function(*inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        self.capturable = not any("called a synchronizing" in str(w.message) for w in caught)
+        return output
+
+    def _record(self, inputs: tuple[Tensor, ...]) -> _Capture | None:
+        with torch.inference_mode(False):
+            static = [x.clone() for x in inputs]
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            # Other threads, such as a data loader's, may use the GPU meanwhile.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                output = self.function(*static)
+        except RuntimeError as error:
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
+            warnings.warn(f"running without a CUDA graph: {error}", stacklevel=3)
+            self.capturable = False
+            return None
+        return _Capture(graph, static, output)
+
+
+class _OptimizedForward:
+    """Takes the place of one model's `forward`."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self.net = net
+        self.graphed = Graphed(self._mixed)
+        self._state: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.net,)  # a copy of the model captures its own graph
+
+    def _mixed(self, image: Tensor) -> Tensor:
+        with mixed_precision(image.device):
+            return type(self.net).forward(self.net, image)
+
+    def __call__(self, image: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not image.is_cuda or torch.compiler.is_compiling():
+            return self._mixed(image)
+        modules = list(self.net.modules())
+        if any(map(has_hooks, modules[1:])):
+            return self._mixed(image)
+        # A graph holds addresses: it sees new values in a weight, but not a new weight or layer.
+        tensors = itertools.chain.from_iterable(
+            (*module._parameters.values(), *module._buffers.values()) for module in modules
+        )
+        addresses = [x.data_ptr() for x in tensors if x is not None]
+        state = [modules, addresses, self.net.training, forced_backend()]
+        if state != self._state:
+            self._state = state
+            self.graphed.reset()
+        return self.graphed(image)
+
+
+def optimize(net: Model) -> Model:
+    """Makes `net` run in bfloat16 on a GPU, and from a CUDA graph when no gradient is needed.
+
+    It changes `net` in place and returns it. Weights and their names stay as they are.
+    """
+    net.forward = _OptimizedForward(net)  # type: ignore[method-assign]
+    return net
+
+
+def mode(net: nn.Module) -> str:
+    """How the latest call of `net` without gradients ran: "graph" or "eager"."""
+    return net.forward.graphed.mode if isinstance(net.forward, _OptimizedForward) else "eager"

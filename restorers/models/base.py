@@ -1,0 +1,92 @@
+"""What every restorer does around its network."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import attnzoo
+from attnzoo.blocks.base import positive
+from attnzoo.counting import traced_block_macs
+
+from .layers import Layer
+
+
+class Restorer(nn.Module):
+    """Maps (B, C, H, W) images in [0, 1], of any size, to images `scale` times as large."""
+
+    stride = 1
+    """How much smaller than the image the deepest map is."""
+
+    def __init__(self, in_channels: int, scale: int) -> None:
+        super().__init__()
+        self.in_channels = positive("in_channels", in_channels)
+        self.scale = positive("scale", scale)
+        self.built_with: dict[str, Any] = {}
+
+    def restore(self, image: Tensor) -> Tensor:
+        """The network itself, on an image whose sides are multiples of `multiple`."""
+        raise NotImplementedError
+
+    def forward(self, image: Tensor) -> Tensor:
+        if image.ndim != 4 or image.shape[1] != self.in_channels or not image.is_floating_point():
+            raise ValueError(
+                f"expected floats in [0, 1] of shape (B, {self.in_channels}, H, W), "
+                f"but got {image.dtype} of shape {tuple(image.shape)}"
+            )
+        height, width = image.shape[2:]
+        restored = self.restore(_pad_to_multiple(image, self.multiple))
+        return restored[:, :, : height * self.scale, : width * self.scale].contiguous()
+
+    def layers(self) -> list[Layer]:
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+    @property
+    def multiple(self) -> int:
+        wanted = {getattr(layer.attn, "multiple", 1) for layer in self.layers()}
+        return self.stride * math.lcm(*wanted)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The arguments with which `build` makes this model again, with the blocks it has now."""
+        return self.built_with | {"attention": [attnzoo.spec(x.attn) for x in self.layers()]}
+
+    def macs(self, height: int, width: int) -> int:
+        """Multiply-accumulates for one input of this size."""
+        counters = {id(layer.attn): _Counter(layer) for layer in self.layers()}
+        skeleton = copy.deepcopy(self, dict(counters)).to("meta", torch.float32)
+        image = torch.empty(1, self.in_channels, height, width, device="meta")
+        backbone = attnzoo.macs(skeleton, image)
+        return backbone + sum(counter.block_macs() for counter in counters.values())
+
+
+class _Counter(nn.Module):
+    """Takes a block's place to learn the size of its map."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.multiple = getattr(layer.attn, "multiple", 1)
+        self.source = (layer.attn,)  # in a tuple, so that it doesn't move to the meta device
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.height, self.width, self.dim = x.shape[1:]
+        return x
+
+    def block_macs(self) -> int:
+        block = self.source[0]
+        if hasattr(block, "macs"):
+            return block.macs(self.height, self.width)
+        return traced_block_macs(block, self.dim, self.height, self.width)
+
+
+def _pad_to_multiple(image: Tensor, multiple: int) -> Tensor:
+    """By reflection, as SwinIR does; an image too small to reflect repeats its edge."""
+    height, width = image.shape[2:]
+    below, right = -height % multiple, -width % multiple
+    if not (below or right):
+        return image
+    mode = "reflect" if below < height and right < width else "replicate"
+    return F.pad(image, (0, right, 0, below), mode)

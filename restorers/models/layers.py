@@ -1,0 +1,102 @@
+"""The parts that restorers share. Maps are (B, H, W, C), and may carry zero channels after C."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import attnzoo
+from attnzoo.blocks import add_attention
+from attnzoo.blocks.qkv import swin_linear
+from attnzoo.ops import depthwise_conv
+from attnzoo.ops.linear import is_plain, linear_add, mlp, norm_linear
+from attnzoo.ops.padding import Padding, aligned
+from attnzoo.registry import Spec
+
+
+class MLP(nn.Module):
+    """x + fc2(gelu(fc1(norm(x))))"""
+
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.dim, self.hidden = dim, hidden
+        self.fc1, self.fc2 = swin_linear(dim, hidden), swin_linear(hidden, dim)
+
+    def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
+        return mlp(x, norm, self.fc1, self.fc2, self.dim, aligned(self.hidden, x))
+
+
+class GatedFeedForward(nn.Module):
+    """Restormer's GDFN, with its norm and residual: half of the hidden channels gate the rest."""
+
+    def __init__(self, dim: int, hidden: int, bias: bool = True) -> None:
+        super().__init__()
+        self.dim, self.hidden = dim, hidden
+        self.fc1 = nn.Linear(dim, 2 * hidden, bias=bias)
+        self.depthwise = nn.Conv2d(
+            2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden, bias=bias
+        )
+        self.fc2 = nn.Linear(hidden, dim, bias=bias)
+
+    def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
+        padding = aligned(self.hidden, x)
+        hidden, x = norm_linear(x, norm, self.fc1, self.dim, padding)
+        gated = depthwise_conv(hidden, self.depthwise.weight, self.depthwise.bias, padding, True)
+        return linear_add(gated, padding, False, self.fc2, x)
+
+
+class Layer(nn.Module):
+    """A pre-norm transformer layer. `place` is what the host offers the attention block."""
+
+    def __init__(self, dim: int, attention: Spec, feed_forward: nn.Module, **place: Any) -> None:
+        super().__init__()
+        self.dim = dim
+        self.norm1 = nn.LayerNorm(dim)
+        # The block draws from its own stream, so its kind doesn't change any other weight.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.attn = attnzoo.build_at(attention, dim, **place)
+        self.norm2 = nn.LayerNorm(dim)
+        self.feed_forward = feed_forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.feed_forward(add_attention(x, self.norm1, self.attn, self.dim), self.norm2)
+
+
+def each_layer(attention: Spec | Iterable[Spec], count: int) -> list[Spec]:
+    """One block for each of `count` layers, from one for all or a list."""
+    if isinstance(attention, str) or hasattr(attention, "keys"):
+        return [attention] * count  # type: ignore[list-item]
+    blocks = list(attention)
+    if len(blocks) != count:
+        raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers")
+    return blocks
+
+
+def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
+
+
+def convolve(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
+    """`conv` on a channels-last map, with zero channels up to `width` in the result."""
+    inputs = Padding(conv.in_channels, x.shape[-1])
+    outputs = Padding(conv.out_channels, width or conv.out_channels)
+    if not is_plain(conv, nn.Conv2d):
+        return outputs.pad(conv(inputs.crop(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+    weight, bias = conv.weight, conv.bias
+    more_inputs, more_outputs = inputs.padded - inputs.size, outputs.padded - outputs.size
+    if more_inputs or more_outputs:
+        weight = F.pad(weight, (0, 0, 0, 0, 0, more_inputs, 0, more_outputs))
+        bias = None if bias is None else outputs.pad(bias)
+    y = F.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=conv.padding)
+    return y.permute(0, 2, 3, 1)
+
+
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """`F.pixel_shuffle` for a channels-last map."""
+    batch, height, width, channels = x.shape
+    parts = x.unflatten(3, (channels // factor**2, factor, factor)).permute(0, 1, 4, 2, 5, 3)
+    return parts.reshape(batch, height * factor, width * factor, channels // factor**2)

@@ -1,0 +1,141 @@
+"""SwinIR's backbone (Liang et al. 2021), with any attention block."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import positive
+from attnzoo.ops.padding import Padding, aligned
+from attnzoo.ops.precision import compute_dtype, no_autocast
+from attnzoo.registry import Spec
+from attnzoo.suggest import unknown
+
+from .base import Restorer
+from .layers import MLP, GatedFeedForward, Layer, conv3x3, convolve, each_layer, pixel_shuffle
+
+RGB_MEAN = (0.4488, 0.4371, 0.4040)
+FEED_FORWARDS = {"mlp": MLP, "gated": GatedFeedForward}
+
+
+class Group(nn.Module):
+    """Transformer layers and a convolution, around which a residual runs."""
+
+    def __init__(self, dim: int, layers: list[Layer]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.conv = conv3x3(dim, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + convolve(self.layers(x), self.conv, x.shape[-1])
+
+
+class DirectUpsampler(nn.Module):
+    """One convolution and a pixel shuffle."""
+
+    def __init__(self, dim: int, channels: int, scale: int) -> None:
+        super().__init__()
+        self.scale = scale
+        self.last = conv3x3(dim, channels * scale**2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pixel_shuffle(_unrounded(x, self.last), self.scale)
+
+
+class ClassicalUpsampler(nn.Module):
+    """Pixel shuffles of 64 features, by 2 at a time where the scale allows."""
+
+    FEATURES = 64
+
+    def __init__(self, dim: int, channels: int, scale: int) -> None:
+        super().__init__()
+        self.factors = [2] * (scale.bit_length() - 1) if scale.bit_count() == 1 else [scale]
+        self.first = conv3x3(dim, self.FEATURES)
+        self.stages = nn.ModuleList(
+            conv3x3(self.FEATURES, self.FEATURES * factor**2) for factor in self.factors
+        )
+        self.last = conv3x3(self.FEATURES, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.leaky_relu(convolve(x, self.first))
+        for conv, factor in zip(self.stages, self.factors, strict=True):
+            x = pixel_shuffle(convolve(x, conv), factor)  # type: ignore[arg-type]
+        return _unrounded(x, self.last)
+
+
+UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler]] = {
+    "direct": DirectUpsampler,
+    "classical": ClassicalUpsampler,
+}
+
+
+def _unrounded(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
+    """A convolution that touches the image, kept out of mixed precision."""
+    with no_autocast(x):
+        return convolve(x.to(conv.weight.dtype), conv, width)
+
+
+class SwinIR(Restorer):
+    """With `image_skip`, the network learns only what a bilinear enlargement lacks."""
+
+    mean: Tensor
+
+    def __init__(
+        self,
+        *,
+        attention: Spec | Sequence[Spec],
+        dim: int,
+        depths: Sequence[int],
+        num_heads: int | None,
+        mlp_ratio: float,
+        upsampler: str,
+        feed_forward: str = "mlp",
+        scale: int = 4,
+        in_channels: int = 3,
+        image_skip: bool = False,
+    ) -> None:
+        super().__init__(in_channels, scale)
+        if feed_forward not in FEED_FORWARDS:
+            raise unknown("feed_forward", feed_forward, FEED_FORWARDS)
+        if upsampler not in UPSAMPLERS:
+            raise unknown("upsampler", upsampler, UPSAMPLERS)
+        if not isinstance(depths, Sequence) or not depths:
+            raise ValueError(f"depths must list the layers of each group, not {depths!r}")
+        self.dim, self.image_skip = positive("dim", dim), image_skip
+        hidden = positive("dim times mlp_ratio", int(dim * float(mlp_ratio)))
+        blocks = iter(each_layer(attention, sum(positive("a depth", n) for n in depths)))
+
+        def layer(index: int) -> Layer:
+            place = {"layer_index": index, "level": 0}
+            place |= {"num_heads": num_heads} if num_heads else {}
+            return Layer(dim, next(blocks), FEED_FORWARDS[feed_forward](dim, hidden), **place)
+
+        mean = RGB_MEAN if in_channels == 3 else (0.0,) * in_channels
+        self.register_buffer("mean", torch.tensor(mean), persistent=False)
+        self.first = conv3x3(in_channels, dim)
+        self.first_norm = nn.LayerNorm(dim)
+        self.groups = nn.Sequential(*(Group(dim, [layer(i) for i in range(n)]) for n in depths))
+        self.last_norm = nn.LayerNorm(dim)
+        self.last = conv3x3(dim, dim)
+        self.upsampler = UPSAMPLERS[upsampler](dim, in_channels, scale)
+        if image_skip:
+            with torch.no_grad():
+                for parameter in self.upsampler.last.parameters():
+                    parameter *= 0.01
+
+    def restore(self, image: Tensor) -> Tensor:
+        padding = aligned(self.dim, image)
+        centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
+        shallow = _unrounded(centred, self.first, padding.padded).to(compute_dtype(image))
+        deep = self.groups(_normalise(shallow, self.first_norm, padding))
+        deep = convolve(_normalise(deep, self.last_norm, padding), self.last, padding.padded)
+        restored = self.upsampler(shallow + deep)
+        if not self.image_skip:
+            return (restored + self.mean).permute(0, 3, 1, 2)
+        enlarged = F.interpolate(image, scale_factor=self.scale, mode="bilinear")
+        return enlarged + restored.permute(0, 3, 1, 2)
+
+
+def _normalise(x: Tensor, norm: nn.Module, padding: Padding) -> Tensor:
+    return padding.pad(norm(padding.crop(x)).to(x.dtype))
