@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it must be set before anything imports one.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU if there is one. On a CPU, Triton's kernels run in its interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
