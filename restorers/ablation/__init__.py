@@ -1,0 +1,1 @@
+"""Trains every row with every seed, and reports the table that compares them."""

@@ -1,0 +1,1 @@
+"""The shipped recipes, and how a config is read and checked."""

@@ -1,0 +1,63 @@
+"""MATLAB's bicubic `imresize`, on which every published super-resolution score rests."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def downscale(image: np.ndarray, scale: int) -> np.ndarray:
+    """Shrink an 8-bit (H, W, C) image whose sides are multiples of `scale`, as MATLAB does."""
+    pixels = torch.from_numpy(np.ascontiguousarray(image))
+    for _ in range(2):  # height first; each pass ends by swapping the axes
+        shrunk = _resize_axis(pixels, 0, len(pixels) // scale, torch.float64)
+        pixels = shrunk.add_(0.5).floor_().clamp_(0, 255).byte().transpose(0, 1).contiguous()
+    return pixels.numpy()
+
+
+class Bicubic(nn.Module):
+    """Bicubic upscaling with a restorer's interface: the baseline of every table."""
+
+    def __init__(self, scale: int, in_channels: int = 3) -> None:
+        super().__init__()
+        if scale < 1:
+            raise ValueError(f"scale must be at least 1, not {scale}")
+        self.scale = scale
+        self.in_channels = in_channels
+
+    def forward(self, image: Tensor) -> Tensor:
+        for axis in (2, 3):
+            image = _resize_axis(image, axis, image.shape[axis] * self.scale, image.dtype)
+        return image
+
+    def macs(self, height: int, width: int) -> int:
+        return 4 * self.in_channels * height * width * (self.scale + self.scale**2)
+
+
+def _resize_axis(image: Tensor, axis: int, size: int, dtype: torch.dtype) -> Tensor:
+    sources, weights = _taps(image.shape[axis], size, image.device)
+    weights = weights.to(dtype).reshape(*weights.shape, *[1] * (image.ndim - axis - 1))
+    # Tap by tap and unfused: the order of the sum decides which way a half rounds.
+    resized = image.index_select(axis, sources[0]) * weights[0]
+    for source, weight in zip(sources[1:], weights[1:], strict=True):
+        resized += image.index_select(axis, source) * weight
+    return resized
+
+
+def _taps(old: int, new: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The input positions and the weights behind each output, both (taps, new)."""
+    ratio = new / old
+    squeeze = min(ratio, 1.0)  # a wider kernel antialiases when shrinking
+    width = round(4 / squeeze)
+    outputs = torch.arange(1, new + 1, dtype=torch.float64, device=device)
+    centres = outputs / ratio + 0.5 * (1 - 1 / ratio)
+    positions = (centres - width / 2).floor() + torch.arange(1, width + 1, device=device)[:, None]
+    weights = squeeze * _cubic(squeeze * (centres - positions).abs())
+    folded = (positions.long() - 1) % (2 * old)  # symmetric edges
+    return torch.minimum(folded, 2 * old - 1 - folded), weights / weights.sum(0)
+
+
+def _cubic(x: Tensor) -> Tensor:
+    """Keys' kernel with a = -0.5, at distances x >= 0."""
+    near = 1.5 * x**3 - 2.5 * x**2 + 1
+    far = -0.5 * x**3 + 2.5 * x**2 - 4 * x + 2
+    return torch.where(x <= 1, near, far * (x <= 2))

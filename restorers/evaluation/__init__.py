@@ -1,0 +1,1 @@
+"""Metrics, the published protocols, and what a model costs to run."""

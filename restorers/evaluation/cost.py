@@ -1,0 +1,102 @@
+"""What one forward pass costs, with the conditions under which it was measured."""
+
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import attnzoo
+from restorers import acceleration
+from restorers.devices import device_name, synchronize
+
+_LEAST_CALLS = 3
+_LEAST_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Cost:
+    params: int
+    macs: int
+    latency_ms: float
+    peak_memory_mb: float
+    backend: str
+    dtype: str
+    mode: str
+    input_size: str
+    device: str
+
+
+def restorer_cost(net: Any, size: tuple[int, int], device: torch.device) -> Cost:
+    """Of one image. This moves `net` to the device and optimises it, in place."""
+    return _cost(net, _random(1, net.in_channels, *size), net.macs(*size), device)
+
+
+def block_cost(block: Any, dim: int, size: tuple[int, int], device: torch.device) -> Cost:
+    x = _random(1, *size, dim)
+    macs = block.macs(*size) if hasattr(block, "macs") else attnzoo.macs(block, x)
+    return _cost(block, x, macs, device)
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def _cost(module: nn.Module, x: Tensor, macs: int, device: torch.device) -> Cost:
+    module, x = module.to(device).eval(), x.to(device)
+    params = sum(weight.numel() for weight in module.parameters())
+    with acceleration.mixed_precision(device):
+        mixed = params > 0 and torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if mixed else x.dtype
+        with attnzoo.record_backends() as backends:
+            module(x)  # also the warm-up, which compiles the kernels
+        peak = peak_memory(lambda: module(x), device)
+    acceleration.optimize(module)
+    if device.type == "cuda":
+        for _ in range(acceleration.EAGER_CALLS + 1):  # until its graph is captured
+            module(x)
+    return Cost(
+        params=params,
+        macs=macs,
+        latency_ms=1e3 * median_seconds(lambda: module(x), device),
+        peak_memory_mb=peak / 1e6,
+        backend="+".join(sorted(backends)) or "torch",
+        dtype=str(dtype).removeprefix("torch."),
+        mode=acceleration.mode(module),
+        input_size="x".join(map(str, x.shape)),
+        device=device_name(device),
+    )
+
+
+def median_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """Wall time of a call that is already warm, waiting for the device each time."""
+    times: list[float] = []
+    synchronize(device)
+    deadline = time.perf_counter() + _LEAST_SECONDS
+    while len(times) < _LEAST_CALLS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def peak_memory(call: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that torch's allocator holds during a call, beyond what it held before."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes to standard error
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0))

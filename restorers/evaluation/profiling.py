@@ -1,0 +1,73 @@
+"""`restorers.profile`: the cost of a block, a preset or a trained model."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import attnzoo
+from attnzoo.suggest import unknown
+from restorers.data.sets import Source
+from restorers.devices import Device, pick_device
+from restorers.evaluation.cost import Cost, block_cost, restorer_cost
+from restorers.models import PRESETS, build
+from restorers.models.checkpoint import load
+from restorers.user_blocks import is_reference, load_block, with_blocks_loaded
+
+BLOCK_DIM = 180
+
+
+def profile(
+    model: nn.Module | Source,
+    *,
+    size: int | tuple[int, int] = 64,
+    backend: str | None = None,
+    blocks: str | Sequence[str] = (),
+    device: Device = None,
+    **options: Any,
+) -> Cost:
+    """Parameters, MACs, latency and peak memory for one input of `size` (height, width).
+
+    `model` is a block's name, `my_file.py:MyBlock`, a preset, a checkpoint, a run's folder or a
+    module. `options` go to the block or preset; a block's `dim` is 180 unless given.
+    """
+    size = (size, size) if isinstance(size, int) else size
+    if min(size) < 1:
+        raise ValueError(f"the size must be positive, not {size}")
+    device = pick_device(device)
+    module, dim = _resolve(model, blocks, options)
+    with attnzoo.use_backend(backend) if backend else nullcontext():
+        if dim is None:
+            return restorer_cost(module, size, device)
+        return block_cost(module, dim, size, device)
+
+
+def _resolve(
+    model: nn.Module | Source, blocks: str | Sequence[str], options: dict[str, Any]
+) -> tuple[nn.Module, int | None]:
+    """The module, and its width if it is a block."""
+    name = "" if isinstance(model, nn.Module) else str(model)
+    if name.lower() in PRESETS:
+        if "attention" in options:
+            options = {**options, "attention": with_blocks_loaded(options["attention"])}
+        return build(name, **options), None
+    known = [key for each in attnzoo.names() for key in (each, *attnzoo.info(each).aliases)]
+    if is_reference(name) or name.lower() in known:
+        options = {"dim": BLOCK_DIM, **options}
+        name = load_block(name) if is_reference(name) else name
+        return attnzoo.build(name, **options), options["dim"]
+    if isinstance(model, nn.Module) and not hasattr(model, "in_channels"):
+        dim = options.get("dim", getattr(model, "dim", None))
+        if dim is None:
+            raise ValueError(f"pass dim= to say how wide the {type(model).__name__} block is")
+        return copy.deepcopy(model), dim
+    if name and not Path(name).expanduser().exists():
+        raise unknown("block, preset or checkpoint", name, [*known, *PRESETS])
+    if options:
+        raise ValueError(f"a model that is already built takes no options: {', '.join(options)}")
+    return copy.deepcopy(model) if isinstance(model, nn.Module) else load(
+        model, blocks=blocks
+    ), None

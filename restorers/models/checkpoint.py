@@ -1,0 +1,126 @@
+"""Our checkpoints: safetensors, with the model's config in the header. Nothing in one is run."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+import attnzoo
+from restorers.files import write_atomically
+from restorers.models import build
+from restorers.user_blocks import load_block
+
+FORMAT = 1
+FINAL, LATEST, BEST = "model.safetensors", "checkpoint.safetensors", "best.safetensors"
+
+_HEADER_KEY = "attnzoo"
+_TRAINING = "training/"  # a run's checkpoint keeps the trainer's tensors beside the model's
+
+PathLike = str | os.PathLike[str]
+
+
+def save(
+    net: nn.Module,
+    path: PathLike,
+    *,
+    training: Mapping[str, Any] | None = None,
+    training_tensors: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Write a restorer from `build` or `load`. A failed write leaves the old file as it was."""
+    config = getattr(net, "config", None)
+    if not isinstance(config, dict):
+        raise ValueError(f"can't save a {type(net).__name__}: it is not one of our restorers")
+    tensors = dict(net.state_dict())
+    tensors.update({_TRAINING + name: value for name, value in (training_tensors or {}).items()})
+    # Copied, because safetensors refuses tied weights and unusual strides.
+    tensors = {
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in tensors.items()
+    }
+    header = json.dumps({"format": FORMAT, "model": config, "training": training})
+    path = Path(path).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: header}))
+
+
+def load(path: PathLike, *, blocks: str | Sequence[str] = ()) -> nn.Module:
+    """A restorer on the CPU, in eval mode, from a checkpoint or from a run's latest weights.
+
+    `blocks` names the files of any blocks of your own that it uses, as `my_file.py:MyBlock`.
+    """
+    file = find_checkpoint(path)
+    header, weights = read_checkpoint(file)
+    supplied = [load_block(block) for block in ([blocks] if isinstance(blocks, str) else blocks)]
+    config = header["model"]
+    config["attention"] = [
+        {**layer, "name": _registered(layer["name"], supplied, file)}
+        for layer in config["attention"]
+    ]
+    with torch.random.fork_rng(devices=[]):
+        net = build(**config)
+    try:
+        net.load_state_dict(weights)
+    except RuntimeError as error:
+        first = str(error).splitlines()[1].strip()
+        raise ValueError(f"the weights in {file} don't fit its blocks: {first:.200}") from error
+    return net.eval()
+
+
+def read_checkpoint(file: Path, training: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header, with the model's tensors or else the trainer's."""
+    try:
+        with safe_open(file, "pt") as content:
+            text = (content.metadata() or {}).get(_HEADER_KEY)
+            if text is None:
+                raise ValueError(f"{file} is safetensors, but was not written by restorers.save")
+            header = json.loads(text)
+            check_format(header, FORMAT, file)
+            names = [name for name in content.keys() if name.startswith(_TRAINING) == training]  # noqa: SIM118
+            return header, {n.removeprefix(_TRAINING): content.get_tensor(n) for n in names}
+    except SafetensorError as error:
+        raise ValueError(f"{file} is cut short, or is not a safetensors checkpoint") from error
+
+
+def check_format(record: Mapping[str, Any], supported: int, file: Path) -> None:
+    if record.get("format") != supported:
+        raise ValueError(
+            f"{file} has format {record.get('format')}; this version of attnzoo reads {supported}"
+        )
+
+
+def find_checkpoint(path: PathLike) -> Path:
+    """The file itself, or the latest weights of the one run at or under a folder."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise ValueError(f"no such checkpoint or run folder: {path}")
+    if not path.is_dir():
+        return path
+    for folders in ([path], path.glob("seed-*"), path.glob("*/seed-*")):
+        runs = [
+            run / FINAL if (run / FINAL).exists() else run / LATEST
+            for run in sorted(folders)
+            if (run / FINAL).exists() or (run / LATEST).exists()
+        ]
+        if len(runs) == 1:
+            return runs[0]
+        if runs:
+            raise ValueError(f"{path} holds {len(runs)} runs: name one, such as {runs[0].parent}")
+    raise ValueError(f"{path} holds no checkpoint")
+
+
+def _registered(name: str, supplied: list[str], file: Path) -> str:
+    for candidate in supplied:  # the same class, though its file may have been renamed
+        if ":" in name and candidate.rpartition(":")[2] == name.rpartition(":")[2]:
+            return candidate
+    if name not in attnzoo.names():
+        raise ValueError(
+            f"{file} uses your own block {name!r}, and a checkpoint never imports code: "
+            "supply it with --block my_file.py:MyBlock (in Python, blocks=)"
+        )
+    return name

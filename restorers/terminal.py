@@ -1,0 +1,72 @@
+"""Results go to standard output; notes and progress bars to standard error."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+# Labels and paths are the user's, so nothing is read as markup.
+_AS_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+_errors = Console(stderr=True, **_AS_TEXT)
+
+
+def note(message: str) -> None:
+    _errors.print(message, soft_wrap=True)
+
+
+def progress_bars() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=_errors,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        disable=not _errors.is_terminal,
+    )
+
+
+def report_progress(message: str) -> None:
+    """What a log file gets in place of the bars."""
+    if not _errors.is_terminal:
+        note(message)
+
+
+def print_table(rows: Sequence[dict[str, str]], left: Iterable[str] = ()) -> None:
+    """Print at full width, since a cut figure misleads. Columns not in `left` align right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in rows[0]:
+        table.add_column(header, justify="left" if header in left else "right")
+    for row in rows:
+        table.add_row(*row.values())
+    Console(width=10_000, **_AS_TEXT).print(table)
+
+
+def print_json(value: Any) -> None:
+    json.dump(_finite(value), sys.stdout, indent=2, default=str)
+    print()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def short_count(count: float) -> str:
+    """1234567 as '1.235 M'."""
+    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("K", 1e3)):
+        if count >= size:
+            return f"{count / size:.4g} {unit}"
+    return f"{count:.0f}"

@@ -1,0 +1,137 @@
+"""A run's folder, and the identity that says whether it may be resumed or reused."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from restorers.configs.schema import TrainConfig, Training
+from restorers.devices import versions
+from restorers.files import exclusive, write_atomically
+from restorers.models import build
+from restorers.models.checkpoint import FINAL, LATEST, check_format
+from restorers.user_blocks import failure_in_user_code, source_digest, with_blocks_loaded
+
+FORMAT = 1
+RECORD, LOG = "run.json", "log.jsonl"
+
+
+class Run:
+    """One model with one seed, in `out/<label>/seed-<n>`. Making one builds the model once."""
+
+    def __init__(self, config: TrainConfig, out: Path) -> None:
+        self.config = config
+        self.label = config.label or str(config.model["preset"])
+        self.folder = out / self.label / f"seed-{config.seed}"
+        self._options = dict(config.model)
+        if "attention" in self._options:
+            self._options["attention"] = with_blocks_loaded(self._options["attention"])
+        with torch.random.fork_rng(devices=[]):
+            net = self.build()
+        self.scale: int = net.scale
+        self.in_channels: int = net.in_channels
+        self.model_config: dict[str, Any] = net.config
+        names = sorted({layer["name"] for layer in self.model_config["attention"]})
+        self.user_blocks = {name: digest for name in names if (digest := source_digest(name))}
+
+    def __str__(self) -> str:
+        return f"{self.label}, seed {self.config.seed}"
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / FINAL).exists()
+
+    def build(self) -> Any:
+        """The model with its seed's initial weights."""
+        torch.manual_seed(self.config.seed)
+        try:
+            return build(**self._options)
+        except Exception as error:
+            raise ValueError(f"{self.label}: {failure_in_user_code(error) or error}") from error
+
+    def identity(self, files: list[str]) -> dict[str, Any]:
+        settings = self.config.model_dump(include={*Training.model_fields, "seed"})
+        identity = {"blocks": self.user_blocks, **settings, "model": self.model_config}
+        return json.loads(json.dumps({**identity, "data": files}))
+
+    def check(self, files: list[str]) -> None:
+        """Refuse a folder whose weights came from anything else."""
+        if not (self.finished or (self.folder / LATEST).exists()):
+            return
+        file = self.folder / RECORD
+        try:
+            record = json.loads(file.read_bytes())
+        except (FileNotFoundError, ValueError):
+            changes = [f"its {RECORD} is missing or damaged"]
+        else:
+            check_format(record, FORMAT, file)
+            changes = list(_changes(record["identity"], self.identity(files)))
+        if changes:
+            more = "; and more" if len(changes) > 3 else ""
+            raise ValueError(
+                f"{self.folder} holds a different run ({'; '.join(changes[:3])}{more}). "
+                f"Choose another --out, or pass --redo {self.label} to train it again and keep "
+                "the old one"
+            )
+
+    def write_record(self, files: list[str]) -> None:
+        record = {
+            "format": FORMAT,
+            "config": self.config.model_dump(mode="json"),
+            "versions": versions(),
+            "identity": self.identity(files),
+        }
+        write_atomically(self.folder / RECORD, json.dumps(record, indent=1))
+
+    def retire(self) -> Path | None:
+        """Move what is in the folder aside, and return where it went."""
+        if not self.folder.exists():
+            return None
+        with exclusive(self.folder):  # refuses a run that is still training
+            places = (self.folder.with_name(f"old-{n}-{self.folder.name}") for n in count(1))
+            place = next(place for place in places if not place.exists())
+        return self.folder.rename(place)
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name, digest in new["blocks"].items():
+        if old["blocks"].get(name, digest) != digest:
+            yield f"the code of {name} was edited"
+    if old["data"] != new["data"]:
+        yield _data_change(old["data"], new["data"])
+    # The same change in every layer is said once.
+    settings = (
+        {k: v for k, v in each.items() if k not in ("blocks", "data")} for each in (old, new)
+    )
+    yield from dict.fromkeys(_differences("", *settings))
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        other_block = old.get("name") != new.get("name")
+        for name in ["name"] if other_block else {**old, **new}:
+            yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
+    elif key == "model.attention" and len(old) != len(new):
+        yield f"the number of layers was {len(old)}, now {len(new)}"
+    elif key == "model.attention":
+        for layers in zip(old, new, strict=True):
+            yield from _differences(key, *layers)
+    else:
+        yield f"{key} was {json.dumps(old)}, now {json.dumps(new)}"
+
+
+def _data_change(old: list[str], new: list[str]) -> str:
+    added, removed = (
+        sorted(entry.rpartition(":")[0] for entry in set(these) - set(those))
+        for these, those in ((new, old), (old, new))
+    )
+    edited = sorted(set(added) & set(removed))
+    for verb, names in (("changed", edited), ("added", added), ("removed", removed)):
+        if names:
+            return f"training data: {len(names)} {verb}, such as {names[0]}"
+    return "training data: the order changed"

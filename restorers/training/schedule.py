@@ -1,0 +1,18 @@
+"""What changes from step to step. Steps count from 0."""
+
+import math
+
+from restorers.configs.schema import Training
+
+
+def learning_rate(config: Training, step: int) -> float:
+    """A linear warm-up, then a cosine down to `min_lr`."""
+    if step < config.warmup_steps:
+        return config.lr * (step + 1) / config.warmup_steps
+    done = (step - config.warmup_steps) / (config.steps - config.warmup_steps)
+    return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * done)) / 2
+
+
+def ema_decay(config: Training, step: int) -> float:
+    """Lower at first, or a short run's average would still be mostly its random start."""
+    return min(config.ema, step / (step + 10))

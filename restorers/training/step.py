@@ -1,0 +1,103 @@
+"""One optimisation step, whole, so that a GPU can replay it as a single CUDA graph."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from restorers.acceleration import Graphed, mixed_precision
+
+
+class TrainingStep:
+    """L1 loss, AdamW and a moving average of the weights, for a model on its device.
+
+        step = TrainingStep(net)
+        loss = step(degraded, clean, lr=2e-4, ema=0.999)  # (B, C, H, W) uint8 batches
+
+    Nothing in a call waits for the device. With `accelerate`, a GPU uses bfloat16 and a graph.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        accelerate: bool = True,
+    ) -> None:
+        self.net = net.train()
+        self._weights = {name: p for name, p in net.named_parameters() if p.requires_grad}
+        self._averages = {name: p.detach().clone() for name, p in self._weights.items()}
+        self._device = next(net.parameters()).device
+        on_gpu = self._device.type == "cuda"
+        self.accelerated = accelerate and on_gpu
+        # A replay sees no Python numbers, so what changes between steps lives on the device.
+        self._lr = torch.zeros((), device=self._device)
+        self._ema = torch.zeros((), device=self._device)
+        self._clip_norm = clip_norm
+        self._optimizer = torch.optim.AdamW(
+            self._weights.values(),
+            lr=self._lr,
+            betas=betas,
+            weight_decay=weight_decay,
+            fused=True,
+            capturable=on_gpu,
+        )
+        self._graphed = Graphed(self._update) if self.accelerated else None
+
+    @property
+    def mode(self) -> str:
+        """How the last step ran: "graph" or "eager"."""
+        return self._graphed.mode if self._graphed else "eager"
+
+    def __call__(self, degraded: Tensor, clean: Tensor, lr: float, ema: float = 0.999) -> Tensor:
+        self._lr.fill_(lr)
+        self._ema.fill_(ema)
+        return (self._graphed or self._update)(degraded, clean)
+
+    def _update(self, degraded: Tensor, clean: Tensor) -> Tensor:
+        self._optimizer.zero_grad(set_to_none=True)
+        with mixed_precision(self._device) if self.accelerated else nullcontext():
+            restored = self.net(degraded / 255)
+        loss = nn.functional.l1_loss(restored.float(), clean / 255)
+        loss.backward()
+        weights: list[Tensor] = list(self._weights.values())
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(weights, self._clip_norm, foreach=True)
+        self._optimizer.step()
+        with torch.no_grad():
+            # Not _foreach_lerp_, which would read a tensor's weight back to the host.
+            averages = list(self._averages.values())
+            torch._foreach_sub_(averages, weights)
+            torch._foreach_mul_(averages, self._ema)
+            torch._foreach_add_(averages, weights)
+        return loss.detach()
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """The model's state dict, with each trained weight replaced by its moving average."""
+        average_of = {id(p): self._averages[name] for name, p in self._weights.items()}
+        state = self.net.state_dict(keep_vars=True)
+        return {name: average_of.get(id(value), value).detach() for name, value in state.items()}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that the next step depends on, as a flat mapping for safetensors."""
+        state = {f"net/{name}": value for name, value in self.net.state_dict().items()}
+        for name, weight in self._weights.items():
+            state[f"average/{name}"] = self._averages[name]
+            for key, value in self._optimizer.state.get(weight, {}).items():
+                state[f"{key}/{name}"] = value
+        return state
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Call this before the first step: a captured graph keeps the tensors it saw."""
+        self.net.load_state_dict({name: state[f"net/{name}"] for name in self.net.state_dict()})
+        for name, weight in self._weights.items():
+            self._averages[name].copy_(state[f"average/{name}"])
+            if f"step/{name}" in state:  # absent for a weight that never had a gradient
+                # The fused update needs its moments laid out in memory as the weight is.
+                self._optimizer.state[weight] = {
+                    "step": state[f"step/{name}"].to(self._device, copy=True),
+                    "exp_avg": torch.empty_like(weight).copy_(state[f"exp_avg/{name}"]),
+                    "exp_avg_sq": torch.empty_like(weight).copy_(state[f"exp_avg_sq/{name}"]),
+                }

@@ -1,0 +1,110 @@
+"""`restorers.train`, and the checks that a run or a whole ablation passes before it starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attnzoo.registry import Spec
+from attnzoo.suggest import unknown
+from restorers.acceleration import mixed_precision
+from restorers.configs.reading import ConfigSource, checked, overridden, read_values
+from restorers.configs.schema import TrainConfig
+from restorers.data.resize import Bicubic
+from restorers.data.sets import Source
+from restorers.devices import Device, pick_device
+from restorers.evaluation.scoring import Evaluation, score
+from restorers.models.checkpoint import FINAL, load
+from restorers.terminal import note, progress_bars
+from restorers.training.corpus import Corpus, read_corpus
+from restorers.training.loop import fit
+from restorers.training.run import Run
+from restorers.user_blocks import failure_in_user_code
+
+DEFAULT_RECIPE = "quick-train"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The final averaged weights, and their scores beside bicubic's if there is test data."""
+
+    net: torch.nn.Module
+    folder: Path
+    scores: Evaluation | None
+    bicubic: Evaluation | None
+
+
+def train(
+    config: ConfigSource | None = None,
+    out: Source | None = None,
+    *,
+    attention: Spec | None = None,
+    redo: str | Sequence[str] = (),
+    device: Device = None,
+    **overrides: Any,
+) -> Trained:
+    """Train one model in `out/<label>/seed-<n>`, or go on with the run that is there.
+
+    `config` is a YAML file, a shipped recipe's name or a mapping; keywords override its keys.
+    """
+    name, values = read_values(DEFAULT_RECIPE if config is None else config)
+    if "rows" in values:
+        raise ValueError(f"{name} has `rows`, so it is a config for `ablate`")
+    if attention is not None:
+        values = overridden(values, {"model.attention": attention})
+    run = Run(checked(TrainConfig, overridden(values, overrides)), output_folder(out, name))
+    device = pick_device(device)
+    corpus = prepare([run], redo, device)
+    if run.finished:
+        note(f"{run}: already trained")
+    with progress_bars() as bars:
+        fit(run, corpus, device, bars)
+    net = load(run.folder / FINAL).to(device)
+    if not corpus.test:
+        return Trained(net, run.folder, None, None)
+    scores, bicubic = (
+        score(model, corpus.test, run.scale, device) for model in (net, Bicubic(run.scale))
+    )
+    return Trained(net, run.folder, scores, bicubic)
+
+
+def output_folder(out: Source | None, config_name: str) -> Path:
+    folder = Path("runs", config_name) if out is None else Path(out).expanduser()
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file, but the output is a folder")
+    return folder
+
+
+def prepare(runs: Sequence[Run], redo: str | Sequence[str], device: torch.device) -> Corpus:
+    """Read the data that the runs share. Nothing on disk changes unless every check passes."""
+    redo = [redo] if isinstance(redo, str) else redo
+    one_of_each = {run.label: run for run in runs}
+    for label in redo:
+        if label not in one_of_each:
+            raise unknown("label to redo", label, list(one_of_each))
+    corpus = read_corpus(runs[0].config, runs[0].scale, runs[0].in_channels)
+    for run in runs:
+        if run.label not in redo:
+            run.check(corpus.files)
+    for run in one_of_each.values():
+        if run.user_blocks:
+            _try_one_step(run, corpus, device)
+    for run in runs:
+        if run.label in redo and (place := run.retire()):
+            note(f"{run}: the old run is kept in {place}")
+    return corpus
+
+
+def _try_one_step(run: Run, corpus: Corpus, device: torch.device) -> None:
+    """A fault in a user's block should show now, not after the rows before it have trained."""
+    degraded = corpus.batch(0, 0)[0][:2].to(device) / 255
+    with torch.random.fork_rng(devices=[]):
+        net = run.build().to(device)
+        try:
+            with mixed_precision(device):
+                restored = net(degraded)
+            restored.sum().backward()
+        except Exception as error:
+            raise ValueError(f"{run.label}: {failure_in_user_code(error) or error}") from error
