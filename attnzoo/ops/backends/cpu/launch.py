@@ -1,0 +1,179 @@
+"""Compiles a kernel on first use, and runs its tasks on torch's own threads."""
+
+import ctypes
+import mmap
+import os
+import struct
+import sys
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+from torch import Tensor
+
+from .simd import AVX512, LANES, Pointer, whole_vectors
+
+HUGE_PAGE = 2**21
+_ELEMENTS = {torch.float32: types.float32, torch.float64: types.float64, torch.int64: types.int64}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+
+# at::parallel_for, from torch's stable C interface. A second pool would compete with torch's.
+_library = next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd]*"))
+_torch = ctypes.CDLL(str(_library))
+_parallel_for = _torch.torch_parallel_for
+_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+_pool_owner = os.getpid()
+
+
+class Scratch(NamedTuple):
+    """An argument that reaches the kernel as a pointer to this much memory of the thread's own."""
+
+    size: int
+    dtype: torch.dtype = torch.float32
+
+
+class _Arguments(types.CPointer):
+    """Numba's cache watches only a kernel's own file, so its signature names all the others."""
+
+    def __init__(self, dtype: types.Type) -> None:
+        self.version = zlib.crc32(_SOURCES), AVX512
+        super().__init__(dtype)
+
+    @property
+    def key(self) -> Any:
+        return self.dtype, self.version
+
+
+register_model(_Arguments)(models.PointerModel)
+
+
+class Kernel:
+    """Decorates `f(task, arguments)`. `f(count, *args)` then runs tasks 0 to count - 1.
+
+    `arguments[0]` is `args`, with tensors as pointers. Tuples and named tuples may nest. Only a new
+    dtype compiles again. Tasks must not share what they write: then no result depends on threads.
+    """
+
+    def __init__(self, source: Callable[..., None]) -> None:
+        self.source = source
+        self.compiled: dict[Any, Any] = {}
+
+    def __call__(self, tasks: int, *args: Any) -> None:
+        if not tasks:
+            return
+        # OpenMP's threads don't survive a fork.
+        threads = min(tasks, torch.get_num_threads()) if os.getpid() == _pool_owner else 1
+        words: list[int] = []
+        scratch: dict[int, int] = {}
+        layout = _flatten(args, words, scratch)
+        if layout not in self.compiled:
+            signature = types.void(types.int64, _Arguments(_numba_type(layout)))
+            self.compiled[layout] = _compile(self.source, signature)
+
+        header = [len(words), self.compiled[layout].address, tasks, threads]
+        table = np.array(header + words * threads, np.int64)
+        memory = torch.empty(threads, sum(scratch.values()), dtype=torch.uint8, device="cpu")
+        address, step = memory.data_ptr(), memory.shape[1]
+        for place, size in scratch.items():
+            table[len(header) + place :: len(words)] = range(
+                address, address + threads * step, step
+            )
+            address += size
+        if _parallel_for(0, threads, 1, _worker().address, table.ctypes.data):
+            raise RuntimeError(f"torch could not start the threads of {self.source.__name__}")
+
+
+def strided(x: Tensor) -> tuple[Any, ...]:
+    """A tensor whose last axis is dense, and the strides of its other axes."""
+    return x, *x.stride()[:-1]
+
+
+def on_huge_pages(x: Tensor) -> Tensor:
+    """Asks Linux to back a large new tensor with huge pages, which saves most of its page faults."""
+    if x.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
+        skipped = -x.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
+        _torch.madvise(start, size, mmap.MADV_HUGEPAGE)
+    return x
+
+
+def new(like: Tensor, *shape: int) -> Tensor:
+    """An empty, dense result."""
+    return on_huge_pages(like.new_empty(shape))
+
+
+def share_count(units: int, worthwhile: int) -> int:
+    """How many tasks share `units` of work, if each keeps its own partial sums.
+
+    About one for each `worthwhile` units, but never by the thread count, which would change sums.
+    """
+    return min(units, 1 << min(max(units // worthwhile, 4), 64).bit_length() - 1)
+
+
+def sum_in_order(parts: Tensor) -> Tensor:
+    """Adds up the tasks' partial results. Torch's own sum may depend on its thread count."""
+    return torch.from_numpy(np.einsum("i...->...", parts.numpy()))
+
+
+def _flatten(value: Any, words: list[int], scratch: dict[int, int]) -> Any:
+    """Appends a value's 64-bit words, notes the bytes of each scratch, and returns its layout."""
+    if isinstance(value, int):
+        words.append(value)
+        return int
+    if isinstance(value, Tensor):
+        words.append(value.data_ptr())
+        return value.dtype
+    if value is None:
+        words.append(0)
+        return torch.float32
+    if isinstance(value, float):
+        words.extend(struct.unpack("q", struct.pack("d", value)))
+        return float
+    if isinstance(value, Scratch):
+        scratch[len(words)] = max(whole_vectors(value.size), LANES) * value.dtype.itemsize
+        words.append(0)
+        return value.dtype
+    return type(value), *[_flatten(item, words, scratch) for item in value]
+
+
+def _numba_type(layout: Any) -> types.Type:
+    if isinstance(layout, tuple):
+        return types.BaseTuple.from_types([_numba_type(item) for item in layout[1:]], layout[0])
+    return {int: types.int64, float: types.float64}.get(layout) or Pointer(_ELEMENTS[layout])
+
+
+def _compile(source: Callable[..., None], signature: Any) -> Any:
+    try:
+        compiler = numba.cfunc(signature, cache=True, error_model="numpy")
+        return compiler(source)
+    except (RuntimeError, OSError):  # nowhere to write the cache
+        return numba.cfunc(signature, error_model="numpy")(source)
+
+
+@intrinsic
+def _run_task(_, address, task, arguments):
+    def emit(context, builder, signature, args):
+        kind = ir.FunctionType(ir.VoidType(), [args[1].type, args[2].type])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.none(address, task, arguments), emit
+
+
+def _work(begin, end, table):
+    words, address, tasks, threads = table[0], table[1], table[2], table[3]
+    for thread in range(begin, end):
+        for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
+            _run_task(address, task, table + (4 + thread * words))
+
+
+@cache
+def _worker() -> Any:
+    return _compile(_work, types.void(types.int64, types.int64, Pointer(types.int64)))

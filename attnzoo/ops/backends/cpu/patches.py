@@ -1,0 +1,72 @@
+"""Copies between a strided map and dense memory.
+
+A map is (pointer, image step, row step, column step, head step). `at` names a patch of one head:
+(image, head, run of rows, run of columns, dilation).
+"""
+
+from .simd import LANES, fill, function, inline, load, load_first, store, store_first
+from .tiling import TILE
+
+
+@inline
+def _corner(source, at):
+    """The patch's first pixel, and the steps to the next row and the next column."""
+    data, image_step, down, across, head_step = source
+    image, head, rows, columns, dilation = at
+    first = image * image_step + head * head_step + rows[0] * down + columns[0] * across
+    return data + first, down * dilation, across * dilation
+
+
+@function
+def gather(source, at, dense, width, size, padded):
+    """Fills `dense`, which is (rows, width, padded), with zeros after each pixel's channels."""
+    corner, down, across = _corner(source, at)
+    for c in range(0, size, LANES):
+        for i in range(at[2][1]):
+            for j in range(at[3][1]):
+                pixel = load_first(corner + (i * down + j * across + c), size - c)
+                store(dense + ((i * width + j) * padded + c), pixel)
+
+
+@function
+def scatter(target, at, dense, width, size, padded, add):
+    """The reverse of `gather`, which may add to what is there."""
+    corner, down, across = _corner(target, at)
+    for c in range(0, size, LANES):
+        for i in range(at[2][1]):
+            for j in range(at[3][1]):
+                pixel = corner + (i * down + j * across + c)
+                value = load(dense + ((i * width + j) * padded + c))
+                if add:
+                    value += load_first(pixel, size - c)
+                store_first(pixel, size - c, value)
+
+
+@function
+def read_lanes(source, at, spare):
+    """A tile of a map with one channel, as a vector."""
+    corner, down, across = _corner(source, at)
+    fill(spare, LANES, 0)
+    for i in range(at[2][1]):
+        for j in range(at[3][1]):
+            spare[i * TILE + j] = corner[i * down + j * across]
+    return load(spare)
+
+
+@function
+def write_lanes(target, at, vector, spare):
+    corner, down, across = _corner(target, at)
+    store(spare, vector)
+    for i in range(at[2][1]):
+        for j in range(at[3][1]):
+            corner[i * down + j * across] = spare[i * TILE + j]
+
+
+@function
+def fold_bias(table, by_lane, side):
+    """Sums (side, side, LANES) into a square that is TILE - 1 larger, each lane at its offset."""
+    for y in range(side):
+        for lane in range(LANES):
+            row = table + ((y + lane // TILE) * (side + TILE - 1) + lane % TILE)
+            for x in range(side):
+                row[x] += by_lane[(y * side + x) * LANES + lane]

@@ -1,0 +1,101 @@
+"""Cuts each axis of a map into tiles of queries, and finds the run of keys that a tile needs."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...box import Box
+
+TILE = 4  # TILE × TILE queries fill the lanes of a vector
+BAND = 32  # rows of queries in a task, if the window allows
+
+
+class Axis(NamedTuple):
+    """A *run* is a first position and a count; its pixels lie `dilation` apart."""
+
+    count: int  # type: ignore[assignment]
+    tiles: Tensor  # (count, 5): the run of queries, the run of keys, the bias index of their firsts
+    starts: Tensor  # (count, LANES): which of the tile's keys is the first that each lane sees
+
+
+class Tiling(NamedTuple):
+    rows: Axis
+    columns: Axis
+    bands: Tensor  # (bands, 2): ranges of row tiles
+    rounds: list[Tensor]  # sets of bands that share no key, so each can add to dk and dv at once
+    most_keys: tuple[int, int, int]  # rows in a band, rows in a tile, columns in a tile
+
+
+@lru_cache(64)
+def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype) -> Tiling:
+    rows, columns = (
+        [_box_tiles(box, length, grid) for grid in range(min(box.dilation, length))]
+        for length in (height, width)
+    )
+    # Bands this tall share keys only with their neighbours. Fixed windows are never split.
+    group = -(-box.window // TILE) * (2 if box.sliding else 1)
+    bands, first = [], 0
+    for tiles, _ in rows:
+        groups = torch.arange(0, len(tiles), group, device="cpu")
+        if not box.sliding:
+            groups = (tiles[:, 0] == tiles[:, 2]).nonzero()[:, 0]
+        count = max(min(len(tiles) // group, round(len(tiles) * TILE / BAND)), 1)
+        edges = [first + int(part[0]) for part in groups.tensor_split(count)]
+        first += len(tiles)
+        bands += list(zip(edges, [*edges[1:], first], strict=True))
+    rounds = [bands[::2], bands[1::2]] if box.sliding else [bands]
+    return _tiling(rows, columns, rounds, box.dilation, dtype)
+
+
+def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
+    """`Axis.tiles` for one dilated sub-grid, and where the keys of each tile's queries start."""
+    step = torch.arange(len(range(grid, length, box.dilation)), device="cpu")
+    steps = step[-1] + 1
+    first = box.first_key(step, steps)
+    first, end = first.clamp(min=0), torch.minimum(first + box.window, steps)
+    query = step[(step if box.sliding else step - first) % TILE == 0]
+    last = torch.cat([query[1:], steps[None]]) - 1
+    key = first[query]
+    runs = (
+        query * box.dilation + grid,
+        last + 1 - query,
+        key * box.dilation + grid,
+        end[last] - key,
+    )
+    lanes = torch.minimum(query[:, None] + torch.arange(TILE, device="cpu"), last[:, None])
+    return torch.stack([*runs, box.bias_index(query, key)], 1), first[lanes] - key[:, None]
+
+
+@lru_cache(64)
+def dense_tiling(queries: torch.Size, keys: torch.Size, dtype: torch.dtype) -> Tiling:
+    """Every query sees every key, so all the rows are one band."""
+
+    def tiles(length: int, reach: int) -> list[tuple[Tensor, Tensor]]:
+        runs = [(i, min(TILE, length - i), 0, reach, 0) for i in range(0, length, TILE)]
+        return [(torch.tensor(runs, device="cpu"), torch.zeros(len(runs), TILE, device="cpu"))]
+
+    rows, columns = map(tiles, queries, keys)
+    return _tiling(rows, columns, [[(0, len(rows[0][0]))]], 1, dtype)
+
+
+def _tiling(
+    rows: list[tuple[Tensor, Tensor]],
+    columns: list[tuple[Tensor, Tensor]],
+    rounds: list[list[tuple[int, int]]],
+    dilation: int,
+    dtype: torch.dtype,
+) -> Tiling:
+    (ys, y_starts), (xs, x_starts) = (map(torch.cat, zip(*a, strict=True)) for a in (rows, columns))
+    sets = [torch.tensor(bands, device="cpu") for bands in rounds if bands]
+    bands = torch.cat(sets)
+    first, end = bands.T
+    band_rows = (ys[end - 1, 2] - ys[first, 2]) // dilation + ys[end - 1, 3]
+    return Tiling(
+        Axis(len(ys), ys, y_starts.repeat_interleave(TILE, 1).to(dtype)),
+        Axis(len(xs), xs, x_starts.repeat(1, TILE).to(dtype)),
+        bands,
+        sets,
+        (int(band_rows.max()), int(ys[:, 3].max()), int(xs[:, 3].max())),
+    )
