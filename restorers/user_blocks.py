@@ -39,7 +39,10 @@ def load_block(reference: str) -> str:
         if attnzoo.info(name).cls is classes[class_name]:
             return name
     name = f"{path.name}:{class_name}"
-    attnzoo.register(name)(classes[class_name])
+    try:
+        attnzoo.register(name)(classes[class_name])
+    except TypeError as error:
+        raise ValueError(f"{file}: {error}") from error
     return attnzoo.info(name).name
 
 
@@ -58,11 +61,17 @@ def with_blocks_loaded(attention: Any) -> Any:
     raise ValueError(f"a block is a name, or a mapping with `name` and options: got {attention!r}")
 
 
-def source_digest(name: str) -> str | None:
-    """A hash of the code behind a user's block. None for the blocks that attnzoo ships."""
-    cls = attnzoo.info(name).cls
-    if cls.__module__.partition(".")[0] == "attnzoo":
-        return None
+def source_digests(config: Mapping[str, Any]) -> dict[str, str]:
+    """A hash of the code behind each block of a model's config that attnzoo doesn't ship."""
+    classes = {layer["name"]: attnzoo.info(layer["name"]).cls for layer in config["attention"]}
+    return {
+        name: _source_digest(cls)
+        for name, cls in classes.items()
+        if not cls.__module__.startswith("attnzoo.")
+    }
+
+
+def _source_digest(cls: type) -> str:
     if cls.__module__ in _digests:
         return _digests[cls.__module__]
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)

@@ -50,7 +50,7 @@ def summarise(
     rows = []
     for label, cost in costs.items():
         seeds = by_seed[label]
-        row = {"attention": label, **cost, "block": json.dumps(cost.get("block", {"name": label}))}
+        row = {"attention": label, **cost}
         for metric in ("psnr", "ssim"):
             row |= {metric: seeds[metric].mean(), f"{metric}_std": seeds[metric].std()}
         reference = seeds["psnr"].item() if label == BICUBIC else seeds["psnr"]
@@ -61,10 +61,10 @@ def summarise(
         if len(sets) > 1:
             for name, of_set in of_row[label].groupby("test_set", sort=False):
                 row |= {f"{metric}_{name}": of_set[metric].mean() for metric in ("psnr", "ssim")}
-        rows.append(row)
-    results = pd.DataFrame(rows)
-    results["block"] = results.pop("block")
-    return Ablation(results, runs, _notes(study, scale, baseline, sets, rows[-1]), folder)
+        block = study.rows.get(label) or label
+        rows.append(row | {"block": block if isinstance(block, str) else json.dumps(block)})
+    notes = _notes(study, scale, baseline, sets, rows[-1])
+    return Ablation(pd.DataFrame(rows), runs, notes, folder)
 
 
 def compare(gains: pd.Series) -> dict[str, Any]:

@@ -47,8 +47,12 @@ def ablate(
     # Seed by seed, so that a row that fails does so early.
     runs = [Run(study.run(label, seed), folder) for seed in study.seeds for label in study.rows]
     _refuse_namesakes(runs)
+    redo = [redo] if isinstance(redo, str) else redo
     corpus = prepare(runs, redo, device)
     with exclusive(folder):
+        for run in runs:
+            if run.label in redo:
+                run.retire()
         scale, channels = runs[0].scale, runs[0].in_channels
         bicubic = Bicubic(scale, channels)
         scores = _records(BICUBIC, None, score(bicubic, corpus.test, scale, device))
@@ -58,8 +62,7 @@ def ablate(
         size = (study.latency_size, study.latency_size)
         costs = {BICUBIC: asdict(restorer_cost(bicubic, size, device))}
         for run in runs[: len(study.rows)]:
-            cost = restorer_cost(load(run.folder / FINAL), size, device)
-            costs[run.label] = {**asdict(cost), "block": run.model_config["attention"][0]}
+            costs[run.label] = asdict(restorer_cost(load(run.folder / FINAL), size, device))
         ablation = summarise(study, scale, scores, costs, folder)
         write_report(ablation)
     return ablation

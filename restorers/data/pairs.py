@@ -33,6 +33,6 @@ def read_pair(images: ImageSet, path: Path, scale: int, channels: int) -> Pair:
 
 
 def read_pairs(sets: Sequence[ImageSet], scale: int, channels: int) -> list[Pair]:
-    files = [(images, path) for images in sets for path in images.files]
+    files = [(images, path, scale, channels) for images in sets for path in images.files]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(lambda file: read_pair(*file, scale, channels), files))
+        return list(pool.map(lambda arguments: read_pair(*arguments), files))

@@ -29,7 +29,7 @@ PHOTOS = {
 }
 
 _ORIGINALS = re.compile(r"(^|[_ -])(hr|gt|original)$", re.IGNORECASE)
-_DEGRADED = re.compile(r"(^|[_ -])(lr|lq|lrbi)(x\d)?($|[_ -])|^(x\d|inputs?)$", re.IGNORECASE)
+_DEGRADED = re.compile(r"(^|[_ -])(lq|lr|lrbic?)(x\d)?($|[_ -])|^(x\d|inputs?)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,12 @@ def _locate(source: str) -> Path:
 
 def _originals_in(folder: Path, split: Split) -> Path:
     """`Set5/HR` for `Set5`, and `DIV2K/DIV2K_train_HR` when training on `DIV2K`."""
-    originals = [
-        path for path in _visible(folder) if path.is_dir() and _ORIGINALS.search(path.name)
-    ]
-    if len(originals) <= 1:
-        return originals[0] if originals else folder
+    entries = _visible(folder)
+    originals = [path for path in entries if path.is_dir() and _ORIGINALS.search(path.name)]
+    if not originals or any(path.suffix.lower() in SUFFIXES for path in entries):
+        return folder
+    if len(originals) == 1:
+        return originals[0]
     wanted = "train" if split == "train" else "val|test"
     matching = [path for path in originals if re.search(wanted, path.name, re.IGNORECASE)]
     if len(matching) != 1:

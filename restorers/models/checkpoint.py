@@ -14,7 +14,8 @@ from torch import Tensor, nn
 import attnzoo
 from restorers.files import write_atomically
 from restorers.models import build
-from restorers.user_blocks import load_block
+from restorers.terminal import note
+from restorers.user_blocks import load_block, source_digests
 
 FORMAT = 1
 FINAL, LATEST, BEST = "model.safetensors", "checkpoint.safetensors", "best.safetensors"
@@ -43,7 +44,8 @@ def save(
         name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in tensors.items()
     }
-    header = json.dumps({"format": FORMAT, "model": config, "training": training})
+    code = source_digests(config)
+    header = json.dumps({"format": FORMAT, "model": config, "code": code, "training": training})
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: header}))
@@ -62,6 +64,9 @@ def load(path: PathLike, *, blocks: str | Sequence[str] = ()) -> nn.Module:
         {**layer, "name": _registered(layer["name"], supplied, file)}
         for layer in config["attention"]
     ]
+    for name, digest in source_digests(config).items():
+        if digest not in header["code"].values():
+            note(f"The code of {name} has changed since {file} was saved")
     with torch.random.fork_rng(devices=[]):
         net = build(**config)
     try:

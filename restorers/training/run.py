@@ -13,7 +13,8 @@ from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
 from restorers.models import build
 from restorers.models.checkpoint import FINAL, LATEST, check_format
-from restorers.user_blocks import failure_in_user_code, source_digest, with_blocks_loaded
+from restorers.terminal import note
+from restorers.user_blocks import failure_in_user_code, source_digests, with_blocks_loaded
 
 FORMAT = 1
 RECORD, LOG = "run.json", "log.jsonl"
@@ -34,8 +35,7 @@ class Run:
         self.scale: int = net.scale
         self.in_channels: int = net.in_channels
         self.model_config: dict[str, Any] = net.config
-        names = sorted({layer["name"] for layer in self.model_config["attention"]})
-        self.user_blocks = {name: digest for name in names if (digest := source_digest(name))}
+        self.user_blocks = source_digests(self.model_config)
 
     def __str__(self) -> str:
         return f"{self.label}, seed {self.config.seed}"
@@ -86,14 +86,15 @@ class Run:
         }
         write_atomically(self.folder / RECORD, json.dumps(record, indent=1))
 
-    def retire(self) -> Path | None:
-        """Move what is in the folder aside, and return where it went."""
+    def retire(self) -> None:
+        """Move what is in the folder aside, so that the run starts again."""
         if not self.folder.exists():
-            return None
+            return
         with exclusive(self.folder):  # refuses a run that is still training
             places = (self.folder.with_name(f"old-{n}-{self.folder.name}") for n in count(1))
             place = next(place for place in places if not place.exists())
-        return self.folder.rename(place)
+        self.folder.rename(place)
+        note(f"{self}: the old run is kept in {place}")
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

@@ -56,7 +56,10 @@ def train(
         values = overridden(values, {"model.attention": attention})
     run = Run(checked(TrainConfig, overridden(values, overrides)), output_folder(out, name))
     device = pick_device(device)
+    redo = [redo] if isinstance(redo, str) else redo
     corpus = prepare([run], redo, device)
+    if redo:
+        run.retire()
     if run.finished:
         note(f"{run}: already trained")
     with progress_bars() as bars:
@@ -77,9 +80,8 @@ def output_folder(out: Source | None, config_name: str) -> Path:
     return folder
 
 
-def prepare(runs: Sequence[Run], redo: str | Sequence[str], device: torch.device) -> Corpus:
-    """Read the data that the runs share. Nothing on disk changes unless every check passes."""
-    redo = [redo] if isinstance(redo, str) else redo
+def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> Corpus:
+    """Read the data that the runs share, and check them all. Nothing on disk changes."""
     one_of_each = {run.label: run for run in runs}
     for label in redo:
         if label not in one_of_each:
@@ -91,9 +93,6 @@ def prepare(runs: Sequence[Run], redo: str | Sequence[str], device: torch.device
     for run in one_of_each.values():
         if run.user_blocks:
             _try_one_step(run, corpus, device)
-    for run in runs:
-        if run.label in redo and (place := run.retire()):
-            note(f"{run}: the old run is kept in {place}")
     return corpus
 
 

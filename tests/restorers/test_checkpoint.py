@@ -1,0 +1,95 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import attnzoo
+import restorers
+from restorers.models.checkpoint import read_checkpoint
+from restorers.user_blocks import load_block
+
+
+def small(**options):
+    return restorers.build("swinir-light", scale=3, dim=8, depths=(2,), num_heads=2, **options)
+
+
+def rewrite_header(path, change):
+    header, tensors = read_checkpoint(path)
+    change(header)
+    path.write_bytes(safetensors.torch.save(tensors, {"attnzoo": json.dumps(header)}))
+
+
+def test_a_model_comes_back_with_the_blocks_it_has_now(tmp_path):
+    net = small()
+    net.layers()[1].attn = attnzoo.build("tea", dim=8, window_size=3, grid=2)
+    for weight in net.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    image = torch.rand(1, 3, 9, 11)
+    restorers.save(net.to(memory_format=torch.channels_last), tmp_path / "new" / "m.safetensors")
+    random_state = torch.get_rng_state()
+    loaded = restorers.load(tmp_path / "new" / "m.safetensors")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert loaded.config["attention"] == net.config["attention"]
+    torch.testing.assert_close(loaded(image), net(image))
+
+
+def test_a_file_that_is_not_ours_is_refused(tmp_path):
+    path = tmp_path / "m.safetensors"
+    restorers.save(small(), path)
+    whole = path.read_bytes()
+    rewrite_header(path, lambda header: header.update(format=2))
+    with pytest.raises(ValueError, match="has format 2"):
+        restorers.load(path)
+    for cut in (0, 100, len(whole) - 1):
+        path.write_bytes(whole[:cut])
+        with pytest.raises(ValueError, match="cut short"):
+            restorers.load(path)
+    torch.save(small().state_dict(), path)
+    with pytest.raises(ValueError, match="not a safetensors checkpoint"):
+        restorers.load(path)
+    safetensors.torch.save_file({"a": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match=r"not written by restorers\.save"):
+        restorers.load(path)
+
+
+def test_loading_never_imports_a_path_that_the_file_names(tmp_path, block_file, monkeypatch):
+    path = tmp_path / "m.safetensors"
+    net = small(attention=load_block(f"{block_file}:RowAttention"))
+    restorers.save(net, path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "named.py").write_text("open('imported', 'w').close()")
+
+    def name_the_file(header):
+        for layer in header["model"]["attention"]:
+            layer["name"] = "named.py:rowattention"
+
+    rewrite_header(path, name_the_file)
+    with pytest.raises(ValueError, match="supply it with --block"):
+        restorers.load(path)
+    assert not (tmp_path / "imported").exists()
+
+    image = torch.rand(1, 3, 6, 6)
+    loaded = restorers.load(path, blocks=f"{block_file}:RowAttention")
+    torch.testing.assert_close(loaded(image), net(image))
+
+
+def test_edited_code_is_pointed_out(tmp_path, block_file, capsys):
+    block, path = f"{block_file}:RowAttention", tmp_path / "m.safetensors"
+    restorers.save(small(attention=load_block(block)), path)
+    block_file.write_bytes(block_file.read_bytes().replace(b"\n", b"\r\n"))
+    restorers.load(path, blocks=block)
+    assert not capsys.readouterr().err
+    block_file.write_text(block_file.read_text().replace("0.25", "0.75"))
+    restorers.load(path, blocks=block)
+    assert "has changed since" in capsys.readouterr().err
+
+
+def test_a_folder_gives_its_one_run(tmp_path):
+    with pytest.raises(ValueError, match="holds no checkpoint"):
+        restorers.load(tmp_path)
+    restorers.save(small(), tmp_path / "a/seed-0/checkpoint.safetensors")
+    assert {restorers.load(tmp_path / part).scale for part in ("", "a", "a/seed-0")} == {3}
+    restorers.save(small(), tmp_path / "b/seed-0/model.safetensors")
+    with pytest.raises(ValueError, match="holds 2 runs"):
+        restorers.load(tmp_path)

@@ -1,0 +1,100 @@
+import pytest
+
+from restorers.cli.options import block, rows, settings
+from restorers.configs.reading import RECIPES, checked, overridden, read_values
+from restorers.configs.schema import AblationConfig, TrainConfig
+from restorers.training.run import Run
+
+STUDY = """\
+model: {preset: teaformer-light, scale: 4}
+data: données d'été
+test_data: [Set5, Urban100]
+steps: 5e4
+lr: 2e-4
+seeds: [0, 1, 2]
+baseline: w8
+rows:
+  w8: window
+  w16: {name: window, window_size: 16}
+  sliding+dsa: {name: tea, adaptive: false}
+  mine: {name: "my_file.py:MyBlock", eps: 1e-5}
+"""
+
+
+def read(path, text=STUDY, encoding="utf-8", **overrides):
+    path.write_bytes(text.encode(encoding))
+    return checked(AblationConfig, overridden(read_values(path)[1], overrides))
+
+
+def test_numbers_with_exponents_are_numbers(tmp_path):
+    config = read(tmp_path / "a.yaml")
+    assert (config.lr, config.steps, config.rows["mine"]["eps"]) == (2e-4, 50_000, 1e-5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_config(tmp_path, encoding):
+    saved = read(tmp_path / "b.yaml", STUDY.replace("\n", "\r\n"), encoding)
+    assert saved == read(tmp_path / "a.yaml")
+
+
+def test_paths_beside_the_config_are_found_from_anywhere(tmp_path):
+    (tmp_path / "données d'été").mkdir()
+    (tmp_path / "my_file.py").touch()
+    config = read(tmp_path / "a.yaml")
+    assert config.data == [str(tmp_path / "données d'été")]
+    assert config.test_data == ["Set5", "Urban100"]
+    assert config.rows["mine"]["name"] == f"{tmp_path / 'my_file.py'}:MyBlock"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("steps", "stesp", "unknown key 'stesp': did you mean 'steps'"),
+        ("5e4", "many", "steps: input should be a valid integer"),
+        ("5e4", "yes", "steps: expected a number"),
+        ("2e-4", "-1", "lr: input should be greater than 0"),
+        ("2e-4", ".nan", "lr: input should be a finite number"),
+        ("steps: 5e4", "", "steps: this key is required"),
+        ("w16:", "w8:", "line 10: the key 'w8' is given twice"),
+        ("w16:", "W8:", "differ only in letter case"),
+        ("w16:", "../up:", "can't name a folder"),
+        ("w16:", "bicubic:", "taken by the report"),
+        ("baseline: w8", "baseline: w9", "unknown baseline 'w9'"),
+        ("[0, 1, 2]", "[0, 0]", "repeats a seed"),
+        ("  w8:", "\tw8:", "line 9"),
+        ("lr:", "stages: [{strat: 1}]\nlr:", "did you mean 'start'"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / "a.yaml", STUDY.replace(old, new))
+
+
+def test_overrides_reach_inside(tmp_path):
+    assignments = settings(["model.dim=48", "rows.w8.shift=0", "lr=1e-3", "seeds=[4]"], steps=7)
+    config = read(tmp_path / "a.yaml", **assignments)
+    assert config.model == {"preset": "teaformer-light", "scale": 4, "dim": 48}
+    assert config.rows["w8"] == {"name": "window", "shift": 0}
+    assert (config.lr, config.seeds, config.steps) == (1e-3, [4], 7)
+
+
+def test_rows_on_the_command_line():
+    assert rows(["w16=window:window_size=16"]) == {"w16": {"name": "window", "window_size": 16}}
+    assert block("a b/f.py:Mine") == {"name": "a b/f.py:Mine"}
+    parsed = block("f.py:Mine:sizes=[1,2],fast=false")
+    assert parsed == {"name": "f.py:Mine", "sizes": [1, 2], "fast": False}
+    with pytest.raises(ValueError, match="LABEL=BLOCK"):
+        rows(["window:window_size=16"])
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_builds_its_models(name, tmp_path):
+    values = read_values(name)[1]
+    if "rows" in values:
+        study = checked(AblationConfig, values)
+        assert len(study.seeds) >= 2
+        assert {"window", "sliding", "tea"} <= set(study.rows)
+        configs = [study.run(label, 0) for label in study.rows]
+    else:
+        configs = [checked(TrainConfig, values)]
+    assert {Run(config, tmp_path).scale for config in configs} == {values["model"]["scale"]}

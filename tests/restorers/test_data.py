@@ -1,0 +1,167 @@
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from restorers.data.images import read_image, to_8_bits
+from restorers.data.overlap import refuse_overlap
+from restorers.data.pairs import read_pairs
+from restorers.data.patches import Patches, made_ahead
+from restorers.data.resize import Bicubic, downscale
+from restorers.data.sets import PHOTOS, find_sets
+
+
+def pairs_of(source, scale=2):
+    return read_pairs(find_sets(source), scale, 3)
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_set5_shrinks_to_the_published_inputs_bit_for_bit(public_data, scale):
+    pairs = pairs_of(public_data / "Set5", scale)
+    assert len(pairs) == 5
+    for pair in pairs:
+        published = public_data / f"Set5/LR_bicubic/X{scale}/{pair.path.stem}x{scale}.png"
+        assert np.array_equal(pair.degraded, read_image(published))
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_bicubic_agrees_with_pillow_away_from_the_border(scale):
+    image = np.random.default_rng(scale).integers(64, 192, (24 * scale, 20 * scale, 1), np.uint8)
+    source = Image.fromarray(image[..., 0].astype(np.float32))
+    small = np.asarray(source.resize((20, 24), Image.Resampling.BICUBIC))
+    assert np.abs(downscale(image, scale)[..., 0] - small)[2:-2, 2:-2].max() < 1.2  # two roundings
+
+    large = Image.fromarray(small).resize(source.size, Image.Resampling.BICUBIC)
+    ours = Bicubic(scale, 1)(torch.tensor(small)[None, None])[0, 0].numpy()
+    inner = slice(2 * scale, -2 * scale)
+    np.testing.assert_allclose(ours[inner, inner], np.asarray(large)[inner, inner], atol=1e-3)
+
+
+def test_an_image_smaller_than_the_kernel_keeps_its_level():
+    assert downscale(np.full((4, 8, 3), 77, np.uint8), 4).tolist() == [[[77] * 3] * 2]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".bmp", ".tif", ".webp"])
+def test_colour_files_read_as_rgb(tmp_path, photo, suffix):
+    path = tmp_path / f"é a{suffix}"
+    Image.fromarray(photo(7)).save(path, lossless=True)
+    assert np.array_equal(read_image(path), photo(7))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "L", "LA"])
+def test_alpha_palette_and_grey_give_what_a_viewer_shows(tmp_path, photo, mode):
+    image = Image.fromarray(photo(7)).convert(mode)
+    image.save(tmp_path / "a.png")
+    assert np.array_equal(pairs_of(tmp_path)[0].clean, np.asarray(image.convert("RGB")))
+
+
+def test_16_bits_are_read_whole(tmp_path, photo, write_image):
+    deep = photo(7).astype(np.uint16) * 257 ^ 1
+    image = read_image(write_image(tmp_path / "a.png", deep))
+    assert np.array_equal(image, deep)
+    assert np.array_equal(to_8_bits(image), photo(7))
+
+
+def test_exif_rotation_is_applied(tmp_path, photo):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(photo(7)).save(tmp_path / "a.jpg", exif=exif, quality=100, subsampling=0)
+    assert np.abs(read_image(tmp_path / "a.jpg") - np.rot90(photo(7), -1).astype(int)).max() <= 4
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+@pytest.mark.parametrize("kept", [0, 0.6])
+def test_a_damaged_file_is_named(tmp_path, photo, write_image, suffix, kept):
+    path = write_image(tmp_path / f"cut{suffix}", photo(7))
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(ValueError, match=f"cut{suffix} is .*damaged"):
+        read_image(path)
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def listed(source, split="test"):
+    (found,) = find_sets(source, split)
+    return found.name, [path.relative_to(found.folder).as_posix() for path in found.files]
+
+
+def test_folders_as_data_sets_lay_them_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNZOO_DATA", str(tmp_path))
+    touch(tmp_path / "Set5", "HR/a.png", "LR_bicubic/X2/ax2.png")
+    touch(tmp_path / "DIV2K", "DIV2K_train_HR/1.png", "DIV2K_valid_HR/801.png")
+    touch(tmp_path / "mine", "b.JPG", "trip/a.png", ".DS_Store", "._b.JPG", "notes.txt")
+    touch(tmp_path / "flat", "img_1_HR.png", "img_1_LR.png")
+    assert listed("Set5") == listed(tmp_path / "Set5/HR") == ("Set5", ["a.png"])
+    assert listed("DIV2K", "train") == ("DIV2K", ["1.png"])
+    assert listed("DIV2K") == ("DIV2K", ["801.png"])
+    assert listed("mine") == ("mine", ["b.JPG", "trip/a.png"])
+    assert listed("flat") == ("flat", ["img_1_HR.png"])
+    with pytest.raises(ValueError, match="did you mean 'Set5'"):
+        find_sets("Sett5")
+
+
+def test_unclear_or_empty_folders_are_refused(tmp_path):
+    touch(tmp_path, "mixed/sharp/a.png", "mixed/LR/a.png", "empty/notes.txt")
+    with pytest.raises(ValueError, match="LR looks like degraded inputs"):
+        find_sets(tmp_path / "mixed")
+    with pytest.raises(ValueError, match="no images in"):
+        find_sets(tmp_path / "empty")
+
+
+def test_sets_of_one_name_stay_apart(tmp_path):
+    touch(tmp_path, "a/test/1.png", "b/test/1.png")
+    assert len({found.name for found in find_sets([tmp_path / "a/test", tmp_path / "b/test"])}) == 2
+
+
+def test_the_default_photos_are_in_the_wheel_and_share_no_picture():
+    from importlib.metadata import files
+
+    shipped = {file.name for file in files("scikit-image") if file.parent.name == "data"}
+    assert {name for names in PHOTOS.values() for name in names} <= shipped
+    refuse_overlap(pairs_of("photos-train"), pairs_of("photos-test"))
+
+
+@pytest.mark.parametrize("copy", ["same.bmp", "compressed.jpg", "smaller.png"])
+def test_a_test_image_is_found_in_the_training_data(tmp_path, write_image, copy):
+    test = pairs_of("photos-test")
+    image = test[1].clean
+    if copy == "smaller.png":
+        image = cv2.resize(image, None, fx=0.8, fy=0.8, interpolation=cv2.INTER_AREA)
+    write_image(tmp_path / copy, image)
+    with pytest.raises(ValueError, match=f"chelsea.png is in the training data too, as .*{copy}"):
+        refuse_overlap(pairs_of(tmp_path), test)
+
+
+def test_patches_are_aligned_and_come_in_all_eight_orientations(tmp_path, write_image):
+    image = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    pairs = pairs_of(write_image(tmp_path / "a.png", image))
+    degraded, clean = (x.permute(0, 2, 3, 1).numpy() for x in Patches(pairs, 8, 64).batch(0, 0))
+    turns = [
+        tuple(np.rot90(x[::flip], k).tobytes() for x in (pairs[0].degraded, image))
+        for k in range(4)
+        for flip in (1, -1)
+    ]
+    assert {(x.tobytes(), y.tobytes()) for x, y in zip(degraded, clean, strict=True)} == set(turns)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_patch_is_its_target_shrunk(channels):
+    patches = Patches(read_pairs(find_sets("photos-test"), 3, channels), 12, 16)
+    for small, large in zip(*(x.permute(0, 2, 3, 1) for x in patches.batch(1, 2)), strict=True):
+        difference = downscale(large.numpy(), 3).astype(int) - small.numpy()
+        assert np.abs(difference[2:-2, 2:-2]).max() <= 1  # a turn swaps the order of rounding
+
+
+def test_a_batch_depends_on_the_seed_and_step_alone():
+    patches = Patches(pairs_of("photos-test"), 8, 4)
+    ahead = list(made_ahead(lambda step: patches.batch(3, step), range(40)))
+    assert len(ahead) == 40
+    for step in reversed(range(40)):
+        assert torch.equal(ahead[step][1], patches.batch(3, step)[1])
+    assert not torch.equal(ahead[0][1], ahead[1][1])
+    assert not torch.equal(ahead[0][1], patches.batch(4, 0)[1])

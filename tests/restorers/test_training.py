@@ -1,0 +1,261 @@
+import copy
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import yaml
+
+import restorers
+from restorers.configs.schema import Training
+from restorers.files import exclusive
+from restorers.models.checkpoint import read_checkpoint
+from restorers.training.schedule import learning_rate
+from restorers.training.step import TrainingStep
+
+
+def same_weights(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def saved_step(folder):
+    return read_checkpoint(folder / "checkpoint.safetensors")[0]["training"]["step"]
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """`before_step(n, action)` calls `action(step)` once, before the n-th step from now."""
+
+    def arrange(count, action):
+        original, calls = TrainingStep.__call__, iter(range(1, 10**6))
+
+        def call(self, *arguments):
+            if next(calls) == count:
+                action(self)
+            return original(self, *arguments)
+
+        monkeypatch.setattr(TrainingStep, "__call__", call)
+
+    return arrange
+
+
+def crash(_):
+    raise RuntimeError("power cut")
+
+
+def test_the_step_is_plain_adamw_with_a_moving_average(tiny):
+    torch.manual_seed(0)
+    net = restorers.build("swinir-light", **tiny["model"] | {"image_skip": False})
+    plain, average = copy.deepcopy(net), copy.deepcopy(net)
+    optimizer = torch.optim.AdamW(plain.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
+    step = TrainingStep(net, weight_decay=0.1, clip_norm=0.5)
+    for lr, ema in [(1e-3, 0.0), (3e-3, 0.5), (2e-3, 0.9)]:
+        degraded, clean = (torch.randint(256, (2, 3, n, n), dtype=torch.uint8) for n in (8, 16))
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.zero_grad()
+        loss = (plain(degraded.float() / 255) - clean.float() / 255).abs().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        optimizer.step()
+        for mean, weight in zip(average.parameters(), plain.parameters(), strict=True):
+            mean.data = ema * mean.data + (1 - ema) * weight.data
+        torch.testing.assert_close(step(degraded, clean, lr, ema), loss)
+    torch.testing.assert_close(net.state_dict(), plain.state_dict())
+    torch.testing.assert_close(step.averaged_weights(), dict(average.state_dict()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_replayed_step_follows_the_eager_one(tiny):
+    torch.manual_seed(0)
+    net = restorers.build("swinir-light", **tiny["model"] | {"dim": 32}).cuda()
+    graphed, eager = TrainingStep(net), TrainingStep(copy.deepcopy(net))
+    eager._graphed.capturable = False
+    for index in range(8):
+        degraded = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8, device="cuda")
+        clean = degraded.repeat_interleave(2, 2).repeat_interleave(2, 3)
+        losses = [step(degraded, clean, 1e-3, index / 10) for step in (graphed, eager)]
+        torch.testing.assert_close(*losses, rtol=0.02, atol=0)
+    assert (graphed.mode, eager.mode) == ("graph", "eager")
+    graphed(degraded, clean, lr=1e-3, ema=0.0)
+    torch.testing.assert_close(graphed.averaged_weights(), dict(net.state_dict()))
+    before = copy.deepcopy(net)
+    graphed(degraded, clean, lr=0.0)
+    assert same_weights(net, before)
+
+
+def test_the_learning_rate_warms_up_then_follows_torchs_cosine():
+    config = Training(steps=12, lr=1e-3, min_lr=1e-5, warmup_steps=2)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1e-3)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10, 1e-5)
+    assert [learning_rate(config, step) for step in (0, 1)] == [5e-4, 1e-3]
+    for step in range(2, 12):
+        assert learning_rate(config, step) == pytest.approx(cosine.get_last_lr()[0])
+        optimizer.step()
+        cosine.step()
+
+
+def test_a_short_run_on_real_photos_beats_bicubic(tmp_path):
+    model = {"dim": 16, "depths": [1], "scale": 2}
+    options = {"steps": 300, "patch_size": 16, "batch_size": 8, "lr": 4e-3}
+    trained = restorers.train(out=tmp_path, attention="window", model=model, **options)
+    assert trained.scores.psnr > trained.bicubic.psnr + 0.2
+
+
+@pytest.mark.parametrize("attention", ["tea", "with dropout"])
+def test_a_broken_run_ends_on_the_same_weights(tiny, tmp_path, block_file, before_step, attention):
+    if attention == "with dropout":
+        attention = {"name": f"{block_file}:RowAttention", "drop": 0.5}
+    stages = [{"start": 5, "patch_size": 12, "batch_size": 1}]
+    config = tiny | {"steps": 9, "checkpoint_every": 2, "log_every": 1, "stages": stages}
+    whole = restorers.train(config, tmp_path / "whole", attention=attention, device="cpu")
+    for steps_until_crash in (2, 4, 6):
+        before_step(steps_until_crash, crash)
+        with pytest.raises(RuntimeError, match="power cut"):
+            restorers.train(config, tmp_path / "broken", attention=attention, device="cpu")
+    assert saved_step(tmp_path / "broken/teaformer-light/seed-0") == 6
+    resumed = restorers.train(config, tmp_path / "broken", attention=attention, device="cpu")
+    assert same_weights(resumed.net, whole.net)
+    losses = [[(x["step"], x["loss"]) for x in log_of(run.folder)] for run in (resumed, whole)]
+    assert losses[0] == losses[1]
+
+
+def test_a_killed_process_loses_nothing(tiny, tmp_path):
+    (tmp_path / "a.yaml").write_text(yaml.dump(tiny | {"steps": 150, "checkpoint_every": 1}))
+    command = [sys.executable, "-m", "restorers", "train", tmp_path / "a.yaml", "--device", "cpu"]
+    command += ["--attention", "window", "--out", tmp_path / "killed"]
+    folder = tmp_path / "killed/teaformer-light/seed-0"
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    for number, step in ((signal.SIGKILL, 10), (signal.SIGTERM, 40)):
+        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
+            while not (folder / "checkpoint.safetensors").exists() or saved_step(folder) < step:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+            process.send_signal(number)
+            assert process.wait() == -number
+    resumed, whole = (
+        restorers.train(tmp_path / "a.yaml", tmp_path / out, attention="window", device="cpu")
+        for out in ("killed", "whole")
+    )
+    assert same_weights(resumed.net, whole.net)
+
+
+def test_ctrl_c_saves_first(tiny, tmp_path, before_step):
+    before_step(3, lambda _: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            restorers.train(tiny, tmp_path / "out")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert saved_step(tmp_path / "out/teaformer-light/seed-0") == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 2e-3}, r"\(lr was 0.001, now 0.002\)"),
+        ({"model.dim": 16}, "model.dim was 8, now 16"),
+        ({"attention": "sliding"}, r'\(model.attention.name was "tea", now "sliding"\)'),
+        ({"attention": {"name": "tea", "grid": 2}}, r"\(model.attention.grid was 4, now 2\)"),
+        ({"data": "photos-train"}, "training data: 7 added, such as brick.png"),
+    ],
+)
+def test_a_changed_config_is_named_and_the_old_run_kept(tiny, tmp_path, change, message):
+    folder = restorers.train(tiny, tmp_path / "out").folder
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(ValueError, match=message):
+        restorers.train(tiny, tmp_path / "out", **change)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_identity_is_the_images_not_their_place(tiny, tmp_path, before_step, photo, write_image):
+    first = restorers.train(tiny, tmp_path / "out")
+    moved = (tmp_path / "train").rename(tmp_path / "moved")
+    before_step(1, crash)
+    harmless = {"data": moved, "test_data": [], "log_every": 1, "attention": "TEA"}
+    assert same_weights(restorers.train(tiny, tmp_path / "out", **harmless).net, first.net)
+    write_image(moved / "1.png", photo(9))
+    with pytest.raises(ValueError, match=r"1 changed, such as 1\.png"):
+        restorers.train(tiny, tmp_path / "out", **harmless)
+
+
+def test_a_run_that_began_on_a_gpu_does_not_go_on_elsewhere(tiny, tmp_path, before_step):
+    before_step(3, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        restorers.train(tiny, tmp_path / "out", checkpoint_every=2)
+    path = tmp_path / "out/teaformer-light/seed-0/checkpoint.safetensors"
+    position = read_checkpoint(path)[0]["training"] | {"accelerated": True}
+    restorers.save(restorers.load(path), path, training=position)
+    with pytest.raises(ValueError, match="began on a GPU"):
+        restorers.train(tiny, tmp_path / "out", device="cpu")
+
+
+def test_two_runs_cannot_share_a_folder(tiny, tmp_path):
+    with exclusive(tmp_path / "out/teaformer-light/seed-0"):
+        for redo in ((), "teaformer-light"):
+            with pytest.raises(ValueError, match="in use by another run"):
+                restorers.train(tiny, tmp_path / "out", redo=redo)
+
+
+def test_a_stage_that_cannot_fit_is_reported_before_the_first_step(tiny, tmp_path):
+    stages = [{"start": 3, "patch_size": 32, "batch_size": 1}]
+    with pytest.raises(ValueError, match=r"from step 3 on, patch_size 32 fits none .* is 24"):
+        restorers.train(tiny, tmp_path / "out", stages=stages)
+    assert not (tmp_path / "out").exists()
+
+
+def test_small_images_are_skipped_and_grey_ones_used(tiny, tmp_path, photo, write_image, capsys):
+    write_image(tmp_path / "odd/dot.png", photo(10, 1, 1))
+    write_image(tmp_path / "odd/thin.png", photo(11, 15, 60))
+    write_image(tmp_path / "odd/grey.png", photo(12)[..., :1])
+    assert restorers.train(tiny, tmp_path / "out", data=tmp_path / "odd").scores.psnr > 20
+    assert "Skipping 2 of 3 training images with a side under 16" in capsys.readouterr().err
+
+
+def test_validation_and_eval_give_the_same_score(tiny, tmp_path):
+    trained = restorers.train(tiny, tmp_path / "out", val_data=tiny["test_data"], val_every=1)
+    log = log_of(trained.folder)
+    final = restorers.evaluate(tmp_path / "out", tiny["test_data"])
+    assert (log[-1]["val_psnr"], log[-1]["val_ssim"]) == (final.psnr, final.ssim)
+    assert final == trained.scores
+    best = restorers.evaluate(trained.folder / "best.safetensors", tiny["test_data"])
+    assert best.psnr == max(line["val_psnr"] for line in log)
+
+
+@pytest.mark.parametrize("key", ["test_data", "val_data"])
+def test_held_out_images_may_not_be_trained_on(tiny, tmp_path, key):
+    with pytest.raises(ValueError, match="is in the training data too"):
+        restorers.train(tiny, tmp_path / "out", **{key: tmp_path / "train" / "1.png"})
+
+
+def test_nan_stops_the_run_and_spares_its_checkpoint(tiny, tmp_path, before_step):
+    before_step(3, lambda step: step.net.first.weight.data.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match=r"NaN .* the checkpoint of step 2 is intact"):
+        restorers.train(tiny, tmp_path / "out", checkpoint_every=2, steps=6)
+    assert all(weight.isfinite().all() for weight in restorers.load(tmp_path / "out").parameters())
+
+
+def test_a_full_disk_stops_the_run_and_spares_its_checkpoint(tiny, tmp_path, before_step):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    config = tiny | {"checkpoint_every": 2, "steps": 6}
+    with pytest.MonkeyPatch.context() as patch:
+        before_step(3, lambda _: patch.setattr(os, "fsync", full))
+        with pytest.raises(OSError, match=r"No space left .*checkpoint\.safetensors"):
+            restorers.train(config, tmp_path / "out", device="cpu")
+    folder = tmp_path / "out/teaformer-light/seed-0"
+    assert saved_step(folder) == 2
+    assert not list(folder.glob("*.partial"))
+    runs = [restorers.train(config, tmp_path / out, device="cpu") for out in ("out", "whole")]
+    assert same_weights(runs[0].net, runs[1].net)
