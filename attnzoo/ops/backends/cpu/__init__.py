@@ -2,12 +2,25 @@
 
 import torch
 
-from ...dispatch import FastPath
-from . import attention
+from .attention import box_attention
+from .channel import channel_attention
+from .depthwise import depthwise_conv
+from .linear import linear_add, mlp, norm_linear
+from .pooled import average_pool, pooled_attention
+from .resample import resample
+
+__all__ = [
+    "average_pool",
+    "box_attention",
+    "channel_attention",
+    "depthwise_conv",
+    "linear_add",
+    "mlp",
+    "norm_linear",
+    "pooled_attention",
+    "resample",
+]
 
 
 def why_unavailable(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it runs only on a CPU"
-
-
-box_attention = FastPath(attention.box_attention)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...box import Box
+from ...dispatch import FastPath
 from ...precision import wide_dtype
 from ..custom_op import box_operator
 from . import attention_kernels as kernels
@@ -13,7 +14,7 @@ from .simd import LANES, whole_vectors
 from .tiling import TILE, Tiling, box_tiling
 
 
-def _job(
+def make_job(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, tiling: Tiling
 ) -> kernels.Job:
     """All but the bands. Half precision is widened here."""
@@ -54,7 +55,7 @@ def _per_query(x: Tensor) -> tuple[object, ...]:
     return x, *x.permute(0, 2, 3, 1).stride()
 
 
-def _attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
+def attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
     totals = torch.empty_like(lse)
     job = job._replace(bands=bands, band_count=len(bands))
     tasks = len(out) * len(bands) * job.heads
@@ -62,7 +63,7 @@ def _attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
     lse += totals.log_()
 
 
-def _differentiate(
+def differentiate(
     job: kernels.Job, tiling: Tiling, dout: Tensor, dlse: Tensor | None, *grads: Tensor
 ) -> Tensor:
     """Fills dq and adds to dk and dv. Returns the gradient of the padded bias."""
@@ -76,7 +77,7 @@ def _differentiate(
         tables = dout.new_zeros(batch * len(bands), heads, side, side)
         job = job._replace(bands=bands, band_count=len(bands))
         kernels.backward(len(tables) * heads, job, given, (*map(strided, grads), tables), scratch)
-        dbias += sum_in_order(tables)
+        dbias += sum_in_order(tables, side)
     return dbias
 
 
@@ -92,7 +93,7 @@ def _box_forward(
 ) -> None:
     tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype)
     wide = on_huge_pages(out).to(lse.dtype)
-    _attend(_job(q, k, v, bias, box, scale, tiling), tiling.bands, wide, lse)
+    attend(make_job(q, k, v, bias, box, scale, tiling), tiling.bands, wide, lse)
     out.copy_(wide)
 
 
@@ -110,10 +111,13 @@ def _box_backward(
     dqkv: Tensor,
 ) -> Tensor | None:
     tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype)
-    job, wide = _job(q, k, v, bias, box, scale, tiling), on_huge_pages(dqkv).zero_().to(lse.dtype)
-    dbias = _differentiate(job, tiling, dout.to(lse.dtype), dlse, *wide.unbind(3))
+    job, wide = (
+        make_job(q, k, v, bias, box, scale, tiling),
+        on_huge_pages(dqkv).zero_().to(lse.dtype),
+    )
+    dbias = differentiate(job, tiling, dout.to(lse.dtype), dlse, *wide.unbind(3))
     dqkv.copy_(wide)
     return None if bias is None else F.pad(dbias, (1 - TILE,) * 4)
 
 
-box_attention = box_operator("cpu", _box_forward, _box_backward)
+box_attention = FastPath(box_operator("cpu", _box_forward, _box_backward))

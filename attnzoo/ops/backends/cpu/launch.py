@@ -97,7 +97,7 @@ def strided(x: Tensor) -> tuple[Any, ...]:
 
 
 def on_huge_pages(x: Tensor) -> Tensor:
-    """Asks Linux to back a large new tensor with huge pages, which saves most of its page faults."""
+    """Asks Linux for huge pages under a large new tensor, which saves most of its page faults."""
     if x.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
         skipped = -x.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
@@ -118,9 +118,9 @@ def share_count(units: int, worthwhile: int) -> int:
     return min(units, 1 << min(max(units // worthwhile, 4), 64).bit_length() - 1)
 
 
-def sum_in_order(parts: Tensor) -> Tensor:
-    """Adds up the tasks' partial results. Torch's own sum may depend on its thread count."""
-    return torch.from_numpy(np.einsum("i...->...", parts.numpy()))
+def sum_in_order(parts: Tensor, columns: int) -> Tensor:
+    """Adds up the first `columns` of the tasks' results. Torch's sum depends on its threads."""
+    return torch.from_numpy(np.einsum("i...->...", parts.numpy())[..., :columns]).contiguous()
 
 
 def _flatten(value: Any, words: list[int], scratch: dict[int, int]) -> Any:

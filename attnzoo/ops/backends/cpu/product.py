@@ -11,6 +11,7 @@ from .simd import AVX512, FUSE, LANES, broadcast, function, vector_at
 # takes two or four registers.
 BLOCKS = ((6, 4), (8, 3), (8, 2), (8, 1)) if AVX512 else ((6, 1),)
 PANEL = BLOCKS[0][1] * LANES
+STRIP = 96  # rows to multiply at a time: whole blocks, and few enough to stay in cache
 
 
 @function

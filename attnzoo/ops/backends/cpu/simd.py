@@ -126,6 +126,14 @@ def splat(_, like, value):
 
 
 @intrinsic
+def lane_numbers(_, like):
+    def emit(context, builder, signature, args):
+        return ir.Constant(context.get_value_type(signature.return_type), list(range(LANES)))
+
+    return Vector(like.dtype)(like), emit
+
+
+@intrinsic
 def where(_, condition, a, b):
     vector = a if isinstance(a, Vector) else b
 

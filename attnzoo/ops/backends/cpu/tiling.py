@@ -69,7 +69,7 @@ def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
 
 
 @lru_cache(64)
-def dense_tiling(queries: torch.Size, keys: torch.Size, dtype: torch.dtype) -> Tiling:
+def dense_tiling(queries: torch.Size, keys: torch.Size) -> Tiling:
     """Every query sees every key, so all the rows are one band."""
 
     def tiles(length: int, reach: int) -> list[tuple[Tensor, Tensor]]:
@@ -77,7 +77,7 @@ def dense_tiling(queries: torch.Size, keys: torch.Size, dtype: torch.dtype) -> T
         return [(torch.tensor(runs, device="cpu"), torch.zeros(len(runs), TILE, device="cpu"))]
 
     rows, columns = map(tiles, queries, keys)
-    return _tiling(rows, columns, [[(0, len(rows[0][0]))]], 1, dtype)
+    return _tiling(rows, columns, [[(0, len(rows[0][0]))]], 1, torch.float32)
 
 
 def _tiling(

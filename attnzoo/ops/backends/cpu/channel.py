@@ -1,0 +1,145 @@
+"""`channel_attention`: one pass sums products over the pixels, and one mixes the channels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ...channel import EPSILON, channel_weights
+from ...dispatch import FastPath
+from ..custom_op import dense_heads
+from .eager import dense, why_not_eager
+from .launch import Kernel, Scratch, new, share_count, strided, sum_in_order
+from .product import STRIP, multiply
+from .simd import (
+    LANES,
+    add_to,
+    given,
+    inline,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    whole_vectors,
+)
+
+
+@inline
+def _head(x, image, start, head):
+    """Of a `strided` (B, pixels, heads, size): a pointer, and the step to the next pixel."""
+    return x[0] + (image * x[1] + start * x[2] + head * x[3]), x[2]
+
+
+@Kernel
+def _sum_products(task, arguments):
+    a, b, (batch, pixels, heads, size), shares, sums, strip = arguments[0]
+    image, share, padded = task % batch, task // batch, whole_vectors(size)
+    end = pixels * (share + 1) // shares
+    for start in range(pixels * share // shares, end, STRIP):
+        count = min(STRIP, end - start)
+        for head in range(heads):
+            left, left_step = _head(a, image, start, head)
+            right, right_step = _head(b, image, start, head)
+            target = sums + (task * heads + head) * (size + 2) * padded
+            for c in range(0, size, LANES):
+                a_squares = b_squares = splat(sums, 0)
+                for i in range(count):
+                    x = load_first(left + (i * left_step + c), size - c)
+                    y = load_first(right + (i * right_step + c), size - c)
+                    store(strip + (i * padded + c), y)
+                    a_squares, b_squares = a_squares + x * x, b_squares + y * y
+                add_to(target + (size * padded + c), a_squares)
+                add_to(target + ((size + 1) * padded + c), b_squares)
+            multiply(
+                (target, padded), (left, 1, left_step), (strip, padded), (size, size, count), True
+            )
+
+
+@Kernel
+def _mix_strip(task, arguments):
+    x, matrices, other, gains, (_, pixels, heads, size), y, strip = arguments[0]
+    strips, padded = (pixels + STRIP - 1) // STRIP, whole_vectors(size)
+    image, start = task // strips, task % strips * STRIP
+    count = min(STRIP, pixels - start)
+    for head in range(heads):
+        source, step = _head(x, image, start, head)
+        matrix = matrices + (image * heads + head) * size * padded
+        multiply((strip, padded), (source, step, 1), (matrix, padded), (count, size, size), False)
+        source, step = _head(other, image, start, head)
+        for i in range(count):
+            target = y + ((image * pixels + start + i) * heads + head) * size
+            for c in range(0, size, LANES):
+                value = load(strip + (i * padded + c))
+                if given(gains):
+                    gain = load_first(gains + ((image * heads + head) * size + c), size - c)
+                    value += gain * load_first(source + (i * step + c), size - c)
+                store_first(target + c, size - c, value)
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """(B, heads, size + 2, size): aᵀb, then the sums of a² and of b²."""
+    batch, pixels, heads, size = a.shape
+    shares, padded = share_count(-(-pixels // STRIP), 16), whole_vectors(size)
+    sums = a.new_zeros(shares, batch, heads, size + 2, padded)
+    strip = Scratch(STRIP * padded)
+    _sum_products(shares * batch, strided(a), strided(b), tuple(a.shape), shares, sums, strip)
+    return sum_in_order(sums, size)
+
+
+def _mix(x: Tensor, matrices: Tensor, other: Tensor, gains: Tensor | None) -> Tensor:
+    """x·matrices + other ⊙ gains, for each head."""
+    batch, pixels, _, size = x.shape
+    y, strip = new(x, *x.shape), Scratch(STRIP * whole_vectors(size))
+    padded = F.pad(matrices, (0, -size % LANES)).contiguous()
+    tasks = batch * -(-pixels // STRIP)
+    _mix_strip(tasks, strided(x), padded, strided(other), dense(gains), tuple(x.shape), y, strip)
+    return y
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k)
+        return _products(q, k)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        (q, k), dproducts = ctx.saved_tensors, grad[:, :, :-2]
+        return _mix(k, dproducts.mT, q, 2 * grad[:, :, -2]), _mix(
+            q, dproducts, k, 2 * grad[:, :, -1]
+        )
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, matrices: Tensor) -> Tensor:
+        ctx.save_for_backward(v, matrices)
+        return _mix(v, matrices, v, None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        (v, matrices), dy = ctx.saved_tensors, dense_heads(dy)
+        return _mix(dy, matrices.mT, dy, None), _products(v, dy)[:, :, :-2]
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
+    queries, keys, values = (dense_heads(x.flatten(1, 2)) for x in (q, k, v))
+    sums = _Products.apply(queries, keys)
+    q_norms, k_norms = sums[:, :, -2:].clamp(min=EPSILON**2).sqrt().unbind(2)
+    cosines = sums[:, :, :-2] / q_norms[..., None] / k_norms[:, :, None]
+    return _Mix.apply(values, channel_weights(cosines, temperature, size).mT).view(v.shape)
+
+
+def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
+    if reason := why_not_eager(q, k, v, temperature):
+        return reason
+    fits = q.ndim == 5 and q.shape == k.shape == v.shape and temperature.shape == q.shape[3:4]
+    return None if fits else "q, k, v and the temperature don't match"
+
+
+channel_attention = FastPath(_run, _why_not)

@@ -1,0 +1,150 @@
+"""`norm_linear`, `linear_add` and `mlp`, for plain modules in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ...dispatch import FastPath
+from ...linear import is_plain
+from ...padding import Padding
+from . import linear_kernels as kernels
+from .eager import dense, why_not_eager
+from .launch import Scratch, new, share_count, sum_in_order
+from .linear_kernels import Layer
+from .product import PANEL, STRIP
+from .simd import LANES, whole_vectors
+
+_NO_LAYER = Layer(0, 0, False, 0.0, None, None, None, None)
+
+
+def _layer(
+    gelu: bool,
+    eps: float,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    backward: bool = False,
+) -> Layer:
+    outputs, inputs = weight.shape
+    depth, columns = (outputs, inputs) if backward else (inputs, outputs)
+    panels = weight.new_empty(-(-columns // PANEL), whole_vectors(depth), PANEL)
+    square = Scratch(LANES * LANES)
+    kernels.pack(len(panels), weight.contiguous(), depth, columns, not backward, panels, square)
+    return Layer(inputs, outputs, gelu, eps, dense(gain), dense(shift), panels, dense(bias))
+
+
+def _run(x: Tensor, residual: Tensor | None, first: Layer, second: Layer = _NO_LAYER) -> Tensor:
+    y, rows = new(x, *x.shape[:-1], second.outputs or first.outputs), x.numel() // first.inputs
+    widths = (whole_vectors(max(first.inputs, second.inputs)), second.inputs, PANEL)
+    scratch = tuple(Scratch(STRIP * width) for width in widths)
+    tasks = -(-rows // STRIP)
+    kernels.forward(tasks, first, second, x.contiguous(), dense(residual), y, rows, scratch)
+    return y
+
+
+class _Linear(torch.autograd.Function):
+    """Keeps only its input: the norm or GELU is computed again in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, gelu: bool, eps: float, *parameters: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, *parameters)
+        ctx.settings = gelu, eps
+        return _run(x, residual, _layer(gelu, eps, *parameters))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, shift, weight, bias = ctx.saved_tensors
+        gelu, eps = ctx.settings
+        layer = _layer(gelu, eps, gain, shift, weight, bias, backward=True)
+        rows, padded = x.numel() // layer.inputs, whole_vectors(layer.inputs)
+        tasks = share_count(-(-rows // STRIP), 16)
+        dx, dnorm = new(x, *x.shape), x.new_zeros(tasks, 2, padded)
+        dbias = x.new_zeros(tasks, whole_vectors(layer.outputs))
+        dweight = new(x, tasks, layer.outputs, padded).zero_() if ctx.needs_input_grad[6] else None
+        grads, scratch = (dx, dweight, dbias, dnorm), (Scratch(STRIP * padded),) * 2
+        kernels.backward(tasks, layer, x.contiguous(), dy.contiguous(), rows, tasks, grads, scratch)
+        found = (
+            *(dx, dy, None, None),
+            *sum_in_order(dnorm, layer.inputs),
+            None if dweight is None else sum_in_order(dweight, layer.inputs),
+            sum_in_order(dbias, layer.outputs),
+        )
+        return tuple(
+            x if needed else None for x, needed in zip(found, ctx.needs_input_grad, strict=True)
+        )
+
+
+def _parameters(norm: Any, linear: Any) -> tuple[Any, ...]:
+    """`_layer`'s arguments from `eps` on."""
+    normalise = (0.0, None, None) if norm is None else (float(norm.eps), norm.weight, norm.bias)
+    return *normalise, linear.weight, linear.bias
+
+
+def _why_not(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> str | None:
+    """For a layer that takes `size` channels. What doesn't fit is the definition's to report."""
+    if not (is_plain(linear, nn.Linear) and (norm is None or is_plain(norm, nn.LayerNorm))):
+        return "it reads the weights of only a plain Linear and LayerNorm"
+    _, gain, shift, weight, bias = _parameters(norm, linear)
+    if reason := why_not_eager(x, gain, shift, weight, bias):
+        return reason
+    fits = (
+        padding.size == padding.padded
+        and weight.shape[1:] == (size,)
+        and (bias is None or bias.shape == weight.shape[:1])
+        and (norm is None or (gain is not None and gain.shape == (size,)))
+        and (shift is None or shift.shape == (size,))
+    )
+    return None if fits else "the channels are padded, or the weights don't match them"
+
+
+def _norm_linear(x: Tensor, norm: Any, linear: Any, *_: Any) -> tuple[Tensor, Tensor]:
+    return _Linear.apply(x, None, False, *_parameters(norm, linear)), x
+
+
+def _why_not_norm_linear(
+    x: Tensor, norm: Any, linear: Any, dim: int, padding: Padding
+) -> str | None:
+    if x.shape[-1] != dim:
+        return "the channels are padded"
+    return _why_not(x, dim, norm, linear, padding)
+
+
+def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Any, x: Tensor | None) -> Tensor:
+    return _Linear.apply(hidden, x, gelu, *_parameters(None, linear))
+
+
+def _why_not_linear_add(
+    hidden: Tensor, padding: Padding, _: bool, linear: Any, x: Tensor | None
+) -> str | None:
+    if reason := why_not_eager(x) or _why_not(hidden, hidden.shape[-1], None, linear, padding):
+        return reason
+    fits = x is None or x.shape == (*hidden.shape[:-1], len(linear.weight))
+    return None if fits else "the residual has another shape than the result"
+
+
+def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, *_: Any) -> Tensor:
+    """The hidden layer never leaves the cache."""
+    return _run(x, x, _layer(False, *_parameters(norm, fc1)), _layer(True, *_parameters(None, fc2)))
+
+
+def _why_not_mlp(
+    x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding
+) -> str | None:
+    if torch.is_grad_enabled():
+        return "a backward pass needs the hidden layer"
+    return (
+        _why_not_norm_linear(x, norm, fc1, dim, padding)
+        or _why_not(x, len(fc1.weight), None, fc2, padding)
+        or (None if len(fc2.weight) == dim else "the residual has another shape than the result")
+    )
+
+
+norm_linear = FastPath(_norm_linear, _why_not_norm_linear)
+linear_add = FastPath(_linear_add, _why_not_linear_add)
+mlp = FastPath(_mlp, _why_not_mlp)

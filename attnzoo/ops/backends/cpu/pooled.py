@@ -1,0 +1,128 @@
+"""`pooled_attention`, on the kernels of box attention, and `average_pool`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ...box import Box
+from ...dispatch import FastPath
+from ..custom_op import dense_heads
+from .attention import attend, differentiate, make_job
+from .depthwise import image, pixel
+from .eager import why_not_eager
+from .launch import Kernel, new
+from .simd import LANES, inline, load_first, splat, store_first
+from .tiling import dense_tiling
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.tiling = dense_tiling(q.shape[1:3], k.shape[1:3])
+        ctx.settings = (None, Box(max(k.shape[1:3]), False), scale, ctx.tiling)
+        out, lse = new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
+        attend(make_job(q, k, v, *ctx.settings), ctx.tiling.bands, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        grads = new(q, *q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        differentiate(make_job(q, k, v, *ctx.settings), ctx.tiling, dense_heads(dout), None, *grads)
+        return *grads, None
+
+
+def _attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    local: Tensor | None,
+    alpha: Tensor | None,
+) -> Tensor:
+    q, keys, values = map(dense_heads, (q, keys, values))
+    if local is None or alpha is None:
+        return _Attention.apply(q, keys, values, scale)
+    # The result is linear in the values, and they are far smaller.
+    return torch.addcmul(_Attention.apply(q, keys, alpha[1] * values, scale), alpha[0], local)
+
+
+def _why_not_attend(
+    q: Tensor, keys: Tensor, values: Tensor, _: float, local: Tensor | None, alpha: Tensor | None
+) -> str | None:
+    if reason := why_not_eager(q, keys, values, local, alpha):
+        return reason
+    fits = q.ndim == 5 and keys.shape == values.shape == (len(q), *keys.shape[1:3], *q.shape[3:])
+    return None if fits else "q, the keys and the values don't match"
+
+
+@inline
+def _cell(index, length, grid):
+    """The first position that a cell covers and the one after its last. Cells may overlap."""
+    return index * length // grid, ((index + 1) * length + grid - 1) // grid
+
+
+@Kernel
+def _pool(task, arguments):
+    """A task is one cell."""
+    x, grid, cells = arguments[0]
+    top, bottom = _cell(task // grid % grid, x.height, grid)
+    left, right = _cell(task % grid, x.width, grid)
+    size, share = x.channels, 1 / ((bottom - top) * (right - left))
+    for i in range(top, bottom):
+        start = pixel(x, task // grid // grid * x.height + i, 0)
+        for c in range(0, size, LANES):
+            total, target = splat(cells, 0), cells + (task * size + c)
+            for j in range(left, right):
+                total += load_first(start + (j * x.across + c), size - c)
+            store_first(target, size - c, load_first(target, size - c) + total * share)
+
+
+@Kernel
+def _spread(row, arguments):
+    """Adds each cell's gradient to a row of `dx`. The cells of a position mirror `_cell`."""
+    dx, grid, dcells = arguments[0]
+    start, size = pixel(dx, row, 0), dx.channels
+    first, end = _cell(row % dx.height, grid, dx.height)
+    for a in range(first, end):
+        top, bottom = _cell(a, dx.height, grid)
+        for b in range(grid):
+            left, right = _cell(b, dx.width, grid)
+            source = dcells + ((row // dx.height * grid + a) * grid + b) * size
+            for c in range(0, size, LANES):
+                grad = load_first(source + c, size - c) / ((bottom - top) * (right - left))
+                for j in range(left, right):
+                    target = start + (j * dx.across + c)
+                    store_first(target, size - c, load_first(target, size - c) + grad)
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grid: int) -> Tensor:
+        ctx.shape = x.shape
+        cells = x.new_zeros(len(x), grid, grid, x.shape[3])
+        _pool(len(x) * grid**2, image(x), grid, cells)
+        return cells
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dcells: Tensor) -> tuple[Tensor, None]:
+        dx = new(dcells, *ctx.shape).zero_()
+        _spread(dx.shape[0] * dx.shape[1], image(dx), dcells.shape[1], dcells.contiguous())
+        return dx, None
+
+
+def _average_pool(x: Tensor, grid: int) -> Tensor:
+    return _Pool.apply(x.flatten(3), grid).unflatten(3, x.shape[3:])
+
+
+def _why_not_pool(x: Tensor, grid: int) -> str | None:
+    return why_not_eager(x) or (None if grid > 0 else "the grid has no cells")
+
+
+pooled_attention = FastPath(_attend, _why_not_attend)
+average_pool = FastPath(_average_pool, _why_not_pool)

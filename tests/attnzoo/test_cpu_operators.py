@@ -1,0 +1,144 @@
+"""The CPU backend's fast paths against their definitions, at sizes that fit no vector or strip."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from attnzoo import ops, use_backend
+from attnzoo.ops import linear
+from attnzoo.ops.backends import cpu
+from attnzoo.ops.padding import Padding
+
+WHOLE = Padding(1, 1)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def trained(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 1)
+    return module
+
+
+def sliced(*shape):
+    """One of three maps that lie side by side, as q, k and v do. The others are NaN."""
+    packed = torch.full((*shape[:3], 3, *shape[3:]), torch.nan)
+    packed[:, :, :, 1] = torch.randn(shape)
+    return packed[:, :, :, 1]
+
+
+def results(function, args):
+    """The output, and its gradient with respect to every tensor and parameter."""
+    args = [x.detach().requires_grad_() if isinstance(x, torch.Tensor) else x for x in args]
+    leaves = [x for x in args if isinstance(x, torch.Tensor)]
+    leaves += [p for x in args if isinstance(x, nn.Module) for p in x.parameters()]
+    out = function(*args)
+    out = out[0] if isinstance(out, tuple) else out
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+    return [out, *torch.autograd.grad(out, [x for x in leaves if x.requires_grad], grad)]
+
+
+def in_float64(args):
+    return [copy.deepcopy(x).double() if hasattr(x, "double") else x for x in args]
+
+
+def assert_matches(found, expected):
+    for ours, exact in zip(found, expected, strict=True):
+        bound = 1e-5 * max(float(exact.detach().abs().max()), 1)
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=bound)
+
+
+def check(operator, *args):
+    path = getattr(cpu, operator.__name__)
+    assert path.why_not(*args) is None
+    with use_backend("reference"):
+        expected = results(operator, in_float64(args))
+    assert_matches(results(path.run, args), expected)
+
+
+WIDTHS = [(3, 1, 5), (7, 16, 48), (97, 60, 180), (1000, 33, 17), (200, 130, 70)]
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), WIDTHS)
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("normalised", [True, False])
+def test_norm_linear(rows, inputs, outputs, bias, normalised):
+    norm = trained(nn.LayerNorm(inputs, eps=1e-2, bias=bias)) if normalised else None
+    layer = trained(nn.Linear(inputs, outputs, bias))
+    check(linear.norm_linear, torch.randn(2, rows, inputs) + 3, norm, layer, inputs, WHOLE)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), WIDTHS)
+@pytest.mark.parametrize("gelu", [True, False])
+@pytest.mark.parametrize("residual", [True, False])
+def test_linear_add(rows, inputs, outputs, gelu, residual):
+    x = torch.randn(outputs, rows).T if residual else None
+    hidden = 3 * torch.randn(inputs, rows).T
+    check(linear.linear_add, hidden, WHOLE, gelu, trained(nn.Linear(inputs, outputs)), x)
+
+
+def test_frozen_weights_still_pass_gradients_on():
+    layer = trained(nn.Linear(20, 9)).requires_grad_(False)
+    check(linear.norm_linear, torch.randn(50, 20), trained(nn.LayerNorm(20)), layer, 20, WHOLE)
+
+
+@pytest.mark.parametrize(("rows", "dim", "hidden"), WIDTHS)
+@torch.no_grad()
+def test_mlp(rows, dim, hidden):
+    modules = map(trained, (nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)))
+    args = (torch.randn(rows, dim), *modules, dim, WHOLE)
+    assert cpu.mlp.why_not(*args) is None
+    assert_matches([cpu.mlp.run(*args)], [linear.mlp(*in_float64(args))])
+
+
+@torch.no_grad()
+def test_gelu_is_as_exact_as_float32_allows():
+    x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([-1e30, 1e30])])[:, None]
+    identity = nn.Linear(1, 1, bias=False)
+    identity.weight.fill_(1)
+    found = cpu.linear_add.run(x, WHOLE, True, identity, None)
+    torch.testing.assert_close(found.double(), nn.GELU()(x.double()), rtol=3e-7, atol=3e-7)
+
+
+MAPS = [(1, 1, 1, 1, 2), (2, 3, 7, 3, 10), (3, 41, 5, 2, 16), (1, 9, 23, 2, 45)]
+
+
+@pytest.mark.parametrize("shape", MAPS)
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("gated", [True, False])
+def test_depthwise_conv(shape, bias, gated):
+    x = sliced(*shape).flatten(3)
+    weight, bias = torch.randn(x.shape[3], 1, 3, 3) / 3, torch.randn(x.shape[3]) if bias else None
+    check(ops.depthwise_conv, x, weight, bias, WHOLE, gated)
+
+
+@pytest.mark.parametrize("shape", [*MAPS, (1, 6, 6, 3, 5), (1, 4, 4, 1, 1)])
+@pytest.mark.parametrize(("radius", "spread"), [(7, 0), (7, 0.3), (1, 1)])
+def test_resample(shape, radius, spread):
+    check(ops.resample, sliced(*shape), spread * torch.randn(shape[3] * shape[4], 1, 3, 3), radius)
+
+
+@pytest.mark.parametrize("shape", MAPS)
+@pytest.mark.parametrize("grid", [1, 4, 5])
+def test_average_pool(shape, grid):
+    check(ops.average_pool, sliced(*shape), grid)
+
+
+@pytest.mark.parametrize("shape", MAPS)
+@pytest.mark.parametrize("grid", [(4, 4), (1, 3), (7, 5)])
+@pytest.mark.parametrize("blend", [True, False])
+def test_pooled_attention(shape, grid, blend):
+    keys, values = torch.randn(2, shape[0], *grid, *shape[3:])
+    blended = (torch.randn(shape), torch.tensor([0.7, -0.4])) if blend else (None, None)
+    check(ops.pooled_attention, sliced(*shape), keys, values, 0.3, *blended)
+
+
+@pytest.mark.parametrize("shape", MAPS)
+def test_channel_attention(shape):
+    q, k, v = (sliced(*shape) for _ in "qkv")
+    check(ops.channel_attention, q, k, v, 3 * torch.randn(shape[3]), shape[4])
