@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops import resample
+from ..ops.resample import resample_pair
 from ..registry import register
 from .base import positive
 from .sliding import TEAFORMER, SlidingAttention
@@ -19,7 +19,7 @@ class Offsets(nn.Module):
         self.value = nn.Parameter(torch.zeros(dim, 1, kernel_size, kernel_size))
 
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return resample(k, self.key, self.radius), resample(v, self.value, self.radius)
+        return resample_pair(k, v, self.key, self.value, self.radius)
 
     def macs(self, height: int, width: int) -> int:
         return height * width * (self.key.numel() + self.value.numel())

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from ..ops import channel_attention, depthwise_conv
 from ..ops.linear import linear_add, norm_linear
 from ..ops.packing import unpack_qkv
-from ..ops.padding import Padding
+from ..ops.padding import aligned
 from ..registry import register
 from .base import Attention, head_count
 
@@ -34,12 +34,12 @@ class ChannelAttention(Attention):
         return self._mix(x, norm) if type(self).forward is ChannelAttention.forward else None
 
     def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
-        whole = Padding(self.dim, self.dim)
-        qkv, x = norm_linear(x, norm, self.qkv, self.dim, whole)
-        qkv = depthwise_conv(qkv, self.depthwise.weight, None, whole, False)
-        q, k, v = unpack_qkv(qkv.unflatten(3, (3, self.num_heads, self.dim // self.num_heads)))
-        out = channel_attention(q, k, v, self.temperature).flatten(3)
-        return linear_add(out, whole, False, self.proj, None if norm is None else x)
+        heads = aligned(self.dim // self.num_heads, x)
+        qkv, x = norm_linear(x, norm, self.qkv, self.dim, heads)
+        qkv = depthwise_conv(qkv, self.depthwise.weight, None, heads, False)
+        q, k, v = unpack_qkv(qkv.unflatten(3, (3, self.num_heads, heads.padded)))
+        out = channel_attention(q, k, v, self.temperature, heads.size).flatten(3)
+        return linear_add(out, heads, False, self.proj, None if norm is None else x)
 
     def macs(self, height: int, width: int) -> int:
         attention = 2 * self.dim // self.num_heads

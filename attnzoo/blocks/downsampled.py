@@ -1,13 +1,13 @@
 from torch import Tensor
 
-from ..ops import average_pool, pooled_attention
+from ..ops.pooling import downsampled_attention
 from ..registry import register
 from ..suggest import unknown
 from .base import positive
 from .qkv import QKVAttention
 from .sliding import TEAFORMER
 
-POOLS = {"avg": average_pool}
+POOLS = ("avg",)
 
 
 def checked_pool(pool: str) -> str:
@@ -29,8 +29,7 @@ class DownsampledAttention(QKVAttention):
         self.grid, self.pool = positive("grid", grid), checked_pool(pool)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pool = POOLS[self.pool]
-        return pooled_attention(q, pool(k, self.grid), pool(v, self.grid), self.scale, None, None)
+        return downsampled_attention(q, k, v, self.scale, self.grid)
 
     def macs(self, height: int, width: int) -> int:
         return self.macs_with(height, width, self.grid**2)

@@ -1,11 +1,12 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops import pooled_attention
+from ..ops.box import Box
+from ..ops.pooling import tea_attention
 from ..registry import register
 from .adaptive import Offsets
 from .base import positive
-from .downsampled import POOLS, checked_pool
+from .downsampled import checked_pool
 from .sliding import TEAFORMER, SlidingAttention
 
 
@@ -44,8 +45,8 @@ class TEAttention(SlidingAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.offsets is not None:
             k, v = self.offsets(k, v)
-        keys, values = (POOLS[self.pool](x, self.grid) for x in (k, v))
-        return pooled_attention(q, keys, values, self.scale, super().attend(q, k, v), self.alpha)
+        box = Box(self.window_size, True, 0, self.dilation)
+        return tea_attention(q, k, v, self.bias, box, self.scale, self.grid, self.alpha)
 
     def macs(self, height: int, width: int) -> int:
         pooled = 2 * height * width * self.grid**2 * self.dim

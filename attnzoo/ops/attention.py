@@ -83,7 +83,7 @@ def _count(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *_: Any) -> tup
     return (v.clone(), v.sum(-1)), 2 * q.numel() * box.keys_per_query(q.shape[1], q.shape[2])
 
 
-@operator(attention=True, count=_count)
+@operator("attention", count=_count)
 def box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -122,7 +122,7 @@ def _count_dense(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, int]:
     return q.clone(), 2 * q.numel() * k.shape[1] * k.shape[2]
 
 
-@operator(attention=True, count=_count_dense)
+@operator("attention", count=_count_dense)
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     size = q.shape[-1]
     heads_first = [x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)]

@@ -7,12 +7,23 @@ from torch import Tensor
 from .dispatch import operator
 from .precision import no_autocast, wide_dtype
 
+EPSILON = 1e-12  # the least length by which a channel is divided
+
 
 @operator()
-def channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor) -> Tensor:
-    """Mixes each head's channels by their cosine similarity over the map, times `temperature`."""
-    wide = wide_dtype(q)
+def channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
+    """Mixes each head's channels by their cosine similarity over the map, times `temperature`.
+
+    A head's channels from `size` on are padding.
+    """
     with no_autocast(q):
-        queries, keys = (F.normalize(x.flatten(1, 2).to(wide), dim=1) for x in (q, k))
-        logits = torch.einsum("bnhi,bnhj->bhij", queries, keys) * temperature[:, None, None]
-    return torch.einsum("bhij,byxhj->byxhi", logits.softmax(-1).to(v.dtype), v)
+        flat = (x.flatten(1, 2).to(wide_dtype(q)) for x in (q, k))
+        cosines = torch.einsum("bnhi,bnhj->bhij", *(F.normalize(x, 2, 1, EPSILON) for x in flat))
+    weights = channel_weights(cosines, temperature, size)
+    return torch.einsum("bhij,byxhj->byxhi", weights.to(v.dtype), v)
+
+
+def channel_weights(cosines: Tensor, temperature: Tensor, size: int) -> Tensor:
+    weights = (cosines[:, :, :size, :size] * temperature[:, None, None]).softmax(-1)
+    padding = cosines.shape[-1] - size
+    return F.pad(weights, (0, padding, 0, padding)) if padding else weights

@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -16,6 +16,9 @@ from ..suggest import unknown
 from . import backends
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Role = Literal["attention", "fusion", "support"]
+"""`use_backend` is binding for attention, and a preference for support. A fusion's definition
+calls attention operators, so no other backend than the chosen one may take it over."""
 
 BACKENDS = ("triton", "cpu", "portable", "natten", "xformers", "flex", "reference")
 FASTEST_FIRST = {"cuda": ("triton", "portable"), "cpu": ("cpu", "portable")}
@@ -96,15 +99,14 @@ def backend_status(device: torch.device | str) -> dict[str, str | None]:
     return {name: _why_unavailable(name, torch.device(device)) for name in BACKENDS}
 
 
-def _choose(op: str, strict: bool, args: tuple[Any, ...]) -> tuple[str, FastPath | None]:
+def _choose(op: str, role: Role, args: tuple[Any, ...]) -> tuple[str, FastPath | None]:
     device, forced = args[0].device, _state.forced
     candidates: tuple[str, ...] = FASTEST_FIRST.get(device.type, ("portable",))
     if forced == "reference":
         return forced, None
-    if forced == "portable":
-        candidates = (forced,)
-    elif forced:
-        candidates = (forced, *candidates)
+    if forced:
+        alone = forced == "portable" or role == "fusion"
+        candidates = (forced,) if alone else (forced, *candidates)
     for name in candidates:
         reason = _why_unavailable(name, device)
         path = None if reason else getattr(getattr(backends, name), op, None)
@@ -112,19 +114,18 @@ def _choose(op: str, strict: bool, args: tuple[Any, ...]) -> tuple[str, FastPath
             reason = path.why_not(*args)
             if reason is None:
                 return name, path
-        if reason and strict and name == forced:
+        if reason and role == "attention" and name == forced:
             raise RuntimeError(f"the {name} backend can't run this call: {reason}")
     return "torch", None
 
 
 def operator(
-    *, attention: bool = False, count: Callable[..., tuple[Any, int]] | None = None
+    role: Role = "support", count: Callable[..., tuple[Any, int]] | None = None
 ) -> Callable[[Function], Function]:
     """Makes a definition, whose first argument is a tensor, open to fast paths.
 
-    `use_backend` is binding for `attention` operators, and a preference for the rest. `count`
-    stands in for a definition that does more work than its algorithm: it returns a result of the
-    right shape, and the MACs.
+    `count` stands in for a definition that does more work than its algorithm: it returns a result
+    of the right shape, and the MACs.
     """
 
     def decorate(definition: Function) -> Function:
@@ -136,8 +137,9 @@ def operator(
                 result, macs = count(*args) if count else (definition(*args), 0)
                 _state.macs.append(macs)
                 return result
-            name, path = _choose(op, attention, args)
-            if attention and not torch.compiler.is_compiling() and _state.used is not None:
+            name, path = _choose(op, role, args)
+            attends = role == "attention" or (role == "fusion" and path is not None)
+            if attends and not torch.compiler.is_compiling() and _state.used is not None:
                 _state.used.add(name)
             return definition(*args) if path is None else path.run(*args)
 

@@ -3,8 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import full_attention
+from .attention import box_attention, full_attention
+from .box import Box
 from .dispatch import operator
+from .precision import no_autocast
 
 
 @operator()
@@ -28,3 +30,26 @@ def pooled_attention(
     if local is None or alpha is None:
         return out
     return alpha[0] * local + alpha[1] * out
+
+
+@operator("fusion")
+def downsampled_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, grid: int) -> Tensor:
+    """Attention to the means of k and v over a `grid` × `grid` of cells."""
+    return pooled_attention(q, average_pool(k, grid), average_pool(v, grid), scale, None, None)
+
+
+@operator("fusion")
+def tea_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+    grid: int,
+    alpha: Tensor,
+) -> Tensor:
+    """alpha[0] · sliding attention + alpha[1] · downsampled attention."""
+    with no_autocast(q):
+        local, _ = box_attention(q, k, v, bias, box, scale, False)
+    return pooled_attention(q, average_pool(k, grid), average_pool(v, grid), scale, local, alpha)

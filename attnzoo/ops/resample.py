@@ -42,3 +42,11 @@ def resample(x: Tensor, weight: Tensor, radius: int) -> Tensor:
 
     upper, lower = row(top), row(top + 1)
     return (upper + (lower - upper) * down).to(x.dtype)
+
+
+@operator()
+def resample_pair(
+    k: Tensor, v: Tensor, k_weight: Tensor, v_weight: Tensor, radius: int
+) -> tuple[Tensor, Tensor]:
+    """`resample` for keys and values, each with its own weight."""
+    return resample(k, k_weight, radius), resample(v, v_weight, radius)

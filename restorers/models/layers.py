@@ -13,6 +13,7 @@ from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops import depthwise_conv
 from attnzoo.ops.linear import is_plain, linear_add, mlp, norm_linear
 from attnzoo.ops.padding import Padding, aligned
+from attnzoo.ops.precision import no_autocast
 from attnzoo.registry import Spec
 
 
@@ -80,7 +81,7 @@ def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
 
 
-def convolve(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
+def convolve(x: Tensor, conv: Any, width: int | None = None) -> Tensor:
     """`conv` on a channels-last map, with zero channels up to `width` in the result."""
     inputs = Padding(conv.in_channels, x.shape[-1])
     outputs = Padding(conv.out_channels, width or conv.out_channels)
@@ -95,8 +96,20 @@ def convolve(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
     return y.permute(0, 2, 3, 1)
 
 
+def convolve_unrounded(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
+    """For a convolution that touches the image, which stays out of mixed precision."""
+    with no_autocast(x):
+        return convolve(x.to(conv.weight.dtype), conv, width)
+
+
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     """`F.pixel_shuffle` for a channels-last map."""
     batch, height, width, channels = x.shape
     parts = x.unflatten(3, (channels // factor**2, factor, factor)).permute(0, 1, 4, 2, 5, 3)
     return parts.reshape(batch, height * factor, width * factor, channels // factor**2)
+
+
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`."""
+    parts = x.unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
+    return parts.permute(0, 1, 3, 5, 2, 4).flatten(3)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from attnzoo.suggest import unknown
 
 from .base import Restorer
+from .restormer import Restormer
 from .swinir import SwinIR
 
 
@@ -18,6 +19,7 @@ class Preset(NamedTuple):
 
 _CLASSICAL = {"dim": 180, "depths": (6,) * 6, "upsampler": "classical"}
 _LIGHT = {"dim": 60, "depths": (6,) * 4, "upsampler": "direct"}
+_U_SHAPED = {"dim": 48, "refinement_depth": 4, "num_heads": (1, 2, 4, 8), "mlp_ratio": 2.66}
 _WINDOW_16 = {"name": "window", "window_size": 16}
 
 PRESETS = {
@@ -45,6 +47,16 @@ PRESETS = {
         "Lightweight TEAFormer",
         SwinIR,
         _LIGHT | {"attention": "tea", "num_heads": 4, "mlp_ratio": 1},
+    ),
+    "restormer": Preset(
+        "Restormer, whose output has the input's size",
+        Restormer,
+        _U_SHAPED | {"attention": "channel", "depths": (4, 6, 6, 8)},
+    ),
+    "teaformer-unet": Preset(
+        "TEAFormer in Restormer's shape",
+        Restormer,
+        _U_SHAPED | {"attention": "tea", "depths": (2, 3, 3, 4)},
     ),
 }
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive
 from attnzoo.ops.padding import Padding, aligned
-from attnzoo.ops.precision import compute_dtype, no_autocast
+from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 
 from .base import Restorer
-from .layers import MLP, GatedFeedForward, Layer, conv3x3, convolve, each_layer, pixel_shuffle
+from .layers import MLP, GatedFeedForward, Layer, conv3x3, convolve, convolve_unrounded, each_layer, pixel_shuffle
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
 FEED_FORWARDS = {"mlp": MLP, "gated": GatedFeedForward}
@@ -40,7 +40,7 @@ class DirectUpsampler(nn.Module):
         self.last = conv3x3(dim, channels * scale**2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return pixel_shuffle(_unrounded(x, self.last), self.scale)
+        return pixel_shuffle(convolve_unrounded(x, self.last), self.scale)
 
 
 class ClassicalUpsampler(nn.Module):
@@ -60,20 +60,14 @@ class ClassicalUpsampler(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = F.leaky_relu(convolve(x, self.first))
         for conv, factor in zip(self.stages, self.factors, strict=True):
-            x = pixel_shuffle(convolve(x, conv), factor)  # type: ignore[arg-type]
-        return _unrounded(x, self.last)
+            x = pixel_shuffle(convolve(x, conv), factor)
+        return convolve_unrounded(x, self.last)
 
 
 UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler]] = {
     "direct": DirectUpsampler,
     "classical": ClassicalUpsampler,
 }
-
-
-def _unrounded(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
-    """A convolution that touches the image, kept out of mixed precision."""
-    with no_autocast(x):
-        return convolve(x.to(conv.weight.dtype), conv, width)
 
 
 class SwinIR(Restorer):
@@ -127,7 +121,7 @@ class SwinIR(Restorer):
     def restore(self, image: Tensor) -> Tensor:
         padding = aligned(self.dim, image)
         centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
-        shallow = _unrounded(centred, self.first, padding.padded).to(compute_dtype(image))
+        shallow = convolve_unrounded(centred, self.first, padding.padded).to(compute_dtype(image))
         deep = self.groups(_normalise(shallow, self.first_norm, padding))
         deep = convolve(_normalise(deep, self.last_norm, padding), self.last, padding.padded)
         restored = self.upsampler(shallow + deep)

@@ -1,0 +1,139 @@
+"""Channel attention as two passes over the map: a Gram matrix, then a mix of the channels."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ...channel import EPSILON, channel_weights
+from ...dispatch import FastPath
+from .runtime import (
+    block_size,
+    cdiv,
+    dot,
+    launch,
+    load_rows,
+    pixel_rows,
+    splits_for,
+    store_rows,
+    why_not_dtype,
+    why_not_opaque,
+)
+
+LARGEST_HEAD = 128
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _gram(
+    A, B, Partial, pixels, A_SPACING: tl.constexpr, B_SPACING: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One split's share of AᵀB, and in two more rows, of A's and B's squared lengths."""
+    head, image = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS).to(tl.int64)
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    a_squares, b_squares = tl.zeros([32, BLOCK], tl.float32), tl.zeros([32, BLOCK], tl.float32)
+    for start in tl.range(tl.program_id(1) * 32, pixels, tl.num_programs(1) * 32, num_stages=5):
+        pixel = start + tl.arange(0, 32)
+        row, valid = image * pixels + pixel, pixel < pixels
+        a = load_rows(A + head * DIM, row * A_SPACING, valid, 0, DIM, BLOCK)
+        b = load_rows(B + head * DIM, row * B_SPACING, valid, 0, DIM, BLOCK)
+        total = dot(tl.trans(a), b, total)
+        a_squares += a.to(tl.float32) * a
+        b_squares += b.to(tl.float32) * b
+    Partial += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * (DIM + 2) * DIM
+    channel = tl.arange(0, BLOCK)
+    store_rows(Partial, channel * DIM, channel < DIM, 0, DIM, total)
+    tl.store(Partial + DIM * DIM + channel, tl.sum(a_squares, 0), channel < DIM)
+    tl.store(Partial + (DIM + 1) * DIM + channel, tl.sum(b_squares, 0), channel < DIM)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _mix(
+    X, Matrix, Own, Gain, Y, pixels, X_SPACING: tl.constexpr, OWN_SPACING: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Y = X·Matrixᵀ + Own·Gain, with a matrix and gains for each image and head."""
+    job = tl.program_id(0).to(tl.int64)
+    head, image, channel = job % HEADS, job // HEADS, tl.arange(0, BLOCK)
+    matrix = load_rows(Matrix + job * DIM * DIM, channel * DIM, channel < DIM, 0, DIM, BLOCK)
+    # Gradients here can lie below float16's range, so the product is taken at unit size.
+    largest = tl.maximum(tl.max(tl.abs(matrix)), 1e-30)
+    matrix = tl.trans((matrix / largest).to(X.dtype.element_ty))
+    for start in range(tl.program_id(1) * 64, pixels, tl.num_programs(1) * 64):
+        pixel = start + tl.arange(0, 64)
+        row, valid = image * pixels + pixel, pixel < pixels
+        y = dot(load_rows(X + head * DIM, row * X_SPACING, valid, 0, DIM, BLOCK), matrix) * largest
+        if Own is not None:
+            gain = tl.load(Gain + job * DIM + channel, channel < DIM, other=0.0)[None, :]
+            y += gain * load_rows(Own + head * DIM, row * OWN_SPACING, valid, 0, DIM, BLOCK)
+        store_rows(Y, (row * HEADS + head) * DIM, valid, 0, DIM, y)
+
+
+def _launch(kernel: Any, grid: tuple[int, int], x: Tensor, *args: Any) -> None:
+    heads, dim = x.shape[3:]
+    warps = 8 if dim > 64 else 4
+    launch(kernel, grid, x, *args, heads, dim, block_size(dim), num_warps=warps, num_stages=3)
+
+
+def _sum_products(a: Tensor, b: Tensor) -> Tensor:
+    batch, height, width, heads, dim = a.shape
+    (a, a_spacing), (b, b_spacing), pixels = pixel_rows(a), pixel_rows(b), height * width
+    splits = splits_for(a, batch * heads, 1 if dim > 64 else 3, cdiv(pixels, 256))
+    partial = a.new_empty(splits, batch, heads, dim + 2, dim, dtype=torch.float32)
+    _launch(_gram, (batch * heads, splits), a, b, partial, pixels, a_spacing, b_spacing)
+    return partial.sum(0)
+
+
+def _mixed(x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Any = None) -> Tensor:
+    batch, height, width, heads, _ = x.shape
+    y, pixels = x.new_empty(x.shape), height * width
+    (x, spacing), (own, own_spacing) = pixel_rows(x), (None, 0) if own is None else pixel_rows(own)
+    grid = (batch * heads, splits_for(x, batch * heads, 4, cdiv(pixels, 128)))
+    _launch(_mix, grid, x, matrix.contiguous(), own, gain, y, pixels, spacing, own_spacing)
+    return y
+
+
+class _Gram(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k)
+        return _sum_products(q, k)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = ctx.saved_tensors
+        matrix, q_gain, k_gain = grad[:, :, :-2], 2 * grad[:, :, -2], 2 * grad[:, :, -1]
+        return _mixed(k, matrix, q, q_gain), _mixed(q, matrix.mT, k, k_gain)
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(v, weights)
+        return _mixed(v, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        v, weights = ctx.saved_tensors
+        return _mixed(dy, weights.mT), _sum_products(dy, v)[:, :, :-2]
+
+
+def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
+    gram = _Gram.apply(q, k)
+    q_scale, k_scale = gram[:, :, -2:].clamp(min=EPSILON**2).rsqrt().unbind(2)
+    cosines = gram[:, :, :-2] * q_scale[..., None] * k_scale[..., None, :]
+    return _Mix.apply(v, channel_weights(cosines, temperature, size))
+
+
+def _why_not(q: Tensor, *_: Any) -> str | None:
+    if q.shape[-1] > LARGEST_HEAD:
+        return f"its heads have at most {LARGEST_HEAD} channels"
+    return why_not_opaque(q) or why_not_dtype(q.dtype)
+
+
+channel_attention = FastPath(_channel_attention, _why_not)

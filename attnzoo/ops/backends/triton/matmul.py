@@ -1,0 +1,111 @@
+"""Launches the matrix kernels, with tile shapes that were tuned on an H100."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import matmul_kernels as kernels
+from .runtime import block_size, cdiv, launch, splits_for
+from .weights import Parameters, Side, gather_gradients, prepare
+
+TUNE: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's results are `rows` × `parts`·`columns`, summed over `depth` terms at a time."""
+
+    rows: int
+    parts: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def across(self, width: int) -> int:
+        return cdiv(width, self.parts * self.columns)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
+        launch(kernel, grid, *args, self, num_warps=self.warps, num_stages=self.stages)
+
+
+def _tile(kind: str, width: int, depth: int, whole_rows: bool = False) -> Tile:
+    if (kind, width, depth) in TUNE:
+        return Tile(*TUNE[kind, width, depth][:6])
+    span = width if whole_rows else cdiv(width, cdiv(width, 192))
+    shapes = [(cdiv(span, columns), columns) for columns in (128, 64, 32)]
+    parts, columns = min(shapes, key=lambda shape: shape[0] * shape[1])
+    if kind == "weight":
+        return Tile(64, parts, columns, 64, 4, 4)
+    step = 64 if depth % 64 == 0 else min(block_size(depth), 32)
+    if parts * columns > 256:
+        return Tile(32, parts, columns, 32, 8, 2)
+    return Tile(64, parts, columns, step, 4, 2) if kind == "mlp" else Tile(128, parts, columns, step, 8, 3)
+
+
+class Product:
+    """One call of a linear layer, after a LayerNorm if there is an `eps`, and its gradients."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        inputs: Side,
+        outputs: Side,
+        dtype: torch.dtype,
+        eps: float | None = None,
+    ) -> None:
+        self.inputs, self.outputs, self.eps = inputs, outputs, eps
+        self.matrix, self.bias = prepare(parameters, inputs, outputs, dtype)
+        self.norm_dim = 0 if eps is None else inputs.real
+        self.shape = (inputs.width, outputs.width, self.norm_dim)
+
+    def forward(self, x: Tensor, residual: Tensor | None, statistics: Tensor | None) -> Tensor:
+        pixels, like = x.shape[:-1].numel(), self.matrix if residual is None else residual
+        y = like.new_empty(*x.shape[:-1], self.outputs.width)
+        tile = _tile("forward", self.outputs.width, self.inputs.width)
+        programs = (cdiv(pixels, tile.rows) * tile.across(self.outputs.width),)
+        tensors = (x, self.matrix, self.bias, residual, y, statistics)
+        tile.launch(kernels.linear_forward, programs, *tensors, pixels, self.eps, *self.shape)
+        return y
+
+    def backward(
+        self,
+        parameters: Parameters,
+        x: Tensor,
+        dy: Tensor,
+        statistics: Tensor | None = None,
+        before_gelu: Tensor | None = None,
+        dresidual: Tensor | None = None,
+    ) -> tuple[Tensor, Parameters]:
+        """The gradient of `x`, or of `before_gelu` if `x` came from that, and the parameters'."""
+        pixels, (inputs, outputs, norm_dim) = x.shape[:-1].numel(), self.shape
+        dy = dy.to(self.matrix.dtype).contiguous()
+        dresidual = None if dresidual is None else dresidual.contiguous()
+        dx, normalised = torch.empty_like(x), torch.empty_like(x) if norm_dim else x
+        tile = _tile("input", inputs, outputs, whole_rows=norm_dim > 0)
+        programs = (cdiv(pixels, tile.rows) * tile.across(inputs),)
+        tensors = (dy, self.matrix, before_gelu, x, statistics, dresidual, dx, normalised)
+        tile.launch(kernels.input_gradient, programs, *tensors, pixels, *self.shape)
+
+        tile = _tile("weight", inputs, outputs)
+        tiles = (cdiv(outputs, tile.rows), tile.across(inputs))
+        waves = TUNE.get(("weight", inputs, outputs), (1,))[-1]
+        splits = splits_for(x, tiles[0] * tiles[1], waves, cdiv(pixels, 4 * tile.depth))
+        partial = self.bias.new_empty(splits, outputs, inputs), self.bias.new_empty(splits, outputs)
+        arguments = (dy, normalised, *partial, pixels, inputs, outputs)
+        tile.launch(kernels.weight_gradient, (*tiles, splits), *arguments)
+        return dx, gather_gradients(parameters, self.inputs, self.outputs, *partial)
+
+
+def mlp_forward(
+    x: Tensor, first: Product, second: Product, saved: tuple[Tensor | None, ...]
+) -> Tensor:
+    """`saved` receives the norm's statistics, and the hidden layer before and after GELU."""
+    y, pixels = torch.empty_like(x), x.shape[:-1].numel()
+    tile = _tile("mlp", first.inputs.width, first.outputs.width, whole_rows=True)
+    tensors = (x, first.matrix, first.bias, second.matrix, second.bias, y, *saved)
+    programs = (cdiv(pixels, tile.rows),)
+    tile.launch(kernels.mlp_forward, programs, *tensors, pixels, first.eps, *first.shape)
+    return y

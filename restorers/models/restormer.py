@@ -1,0 +1,82 @@
+"""Restormer's U-shaped backbone (Zamir et al. 2022), with any attention block."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import positive
+from attnzoo.ops.precision import compute_dtype
+from attnzoo.registry import Spec
+
+from .base import Restorer
+from .layers import (
+    GatedFeedForward,
+    Layer,
+    conv3x3,
+    convolve,
+    convolve_unrounded,
+    each_layer,
+    pixel_shuffle,
+    pixel_unshuffle,
+)
+
+
+class Restormer(Restorer):
+    """Each level halves the map's sides and doubles its channels. The output has the input's size."""
+
+    def __init__(
+        self,
+        *,
+        attention: Spec | Sequence[Spec],
+        dim: int,
+        depths: Sequence[int],
+        refinement_depth: int,
+        num_heads: Sequence[int],
+        mlp_ratio: float,
+        scale: int = 1,
+        in_channels: int = 3,
+    ) -> None:
+        super().__init__(in_channels, scale)
+        if scale != 1:
+            raise ValueError(f"a U-shaped restorer keeps the size, so its scale is 1, not {scale}")
+        levels = len(depths) if isinstance(depths, Sequence) else 0
+        if levels < 2 or not isinstance(num_heads, Sequence) or len(num_heads) != levels:
+            raise ValueError("depths and num_heads must each list the same two or more levels")
+        if positive("dim", dim) % 2:
+            raise ValueError(f"dim must be even, not {dim}")
+        self.stride = 2 ** (levels - 1)
+        blocks = iter(each_layer(attention, 2 * sum(depths) - depths[-1] + refinement_depth))
+
+        def layer(width: int, level: int, index: int) -> Layer:
+            feed_forward = GatedFeedForward(width, int(width * mlp_ratio), bias=False)
+            place = {"layer_index": index, "level": level, "num_heads": num_heads[level]}
+            return Layer(width, next(blocks), feed_forward, **place)
+
+        def stage(width: int, level: int, depth: int) -> nn.Sequential:
+            return nn.Sequential(*(layer(width, level, index) for index in range(depth)))
+
+        widths = [dim * 2**level for level in range(levels)]
+        rising = range(levels - 2, -1, -1)
+        self.first = conv3x3(in_channels, dim, bias=False)
+        self.encoders = nn.ModuleList(stage(widths[i], i, depths[i]) for i in range(levels))
+        self.downs = nn.ModuleList(conv3x3(width, width // 2, False) for width in widths[:-1])
+        self.ups = nn.ModuleList(conv3x3(widths[i + 1], 4 * widths[i], False) for i in rising)
+        # The top level keeps both halves of its concatenation.
+        self.merges = nn.ModuleList(
+            nn.Linear(2 * widths[i], widths[i], bias=False) if i else nn.Identity() for i in rising
+        )
+        self.decoders = nn.ModuleList(stage(widths[max(i, 1)], i, depths[i]) for i in rising)
+        self.refinement = stage(2 * dim, 0, refinement_depth)
+        self.last = conv3x3(2 * dim, in_channels, bias=False)
+
+    def restore(self, image: Tensor) -> Tensor:
+        pixels = image.permute(0, 2, 3, 1).contiguous()
+        x = self.encoders[0](convolve_unrounded(pixels, self.first).to(compute_dtype(image)))
+        skips = []
+        for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
+            skips.append(x)
+            x = encoder(pixel_unshuffle(convolve(x, down), 2))
+        for up, merge, decoder in zip(self.ups, self.merges, self.decoders, strict=True):
+            x = decoder(merge(torch.cat([pixel_shuffle(convolve(x, up), 2), skips.pop()], -1)))
+        return image + convolve_unrounded(self.refinement(x), self.last).permute(0, 3, 1, 2)

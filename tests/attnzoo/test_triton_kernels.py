@@ -1,0 +1,164 @@
+"""Every Triton kernel against the definitions in float64. Without a GPU they are interpreted."""
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from attnzoo import use_backend
+from attnzoo.ops.attention import box_attention
+from attnzoo.ops.box import Box
+from attnzoo.ops.channel import channel_attention
+from attnzoo.ops.depthwise import depthwise_conv
+from attnzoo.ops.linear import linear_add, mlp, norm_linear
+from attnzoo.ops.padding import Padding
+from attnzoo.ops.pooling import downsampled_attention, tea_attention
+from attnzoo.ops.resample import resample_pair
+
+kernels = pytest.importorskip("attnzoo.ops.backends.triton")
+
+GPU = torch.cuda.is_available()
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+HALVES = [torch.float16, torch.bfloat16] if GPU else [torch.float16]
+DTYPES = [torch.float32, *HALVES] if GPU else [torch.float32]
+
+
+@pytest.fixture
+def randn(device):
+    torch.manual_seed(0)
+    return lambda *shape, dtype=torch.float32: torch.randn(shape).to(device, dtype)
+
+
+def assert_agrees(operator, call, inputs, dtype, slack=1):
+    """`call(function, *inputs)` has the same results and gradients with the kernel as without."""
+    path = getattr(kernels, operator.__name__)
+
+    def kernel(*args):
+        assert path.why_not(*args) is None
+        return path.run(*args)
+
+    def results(function, leaves):
+        outputs = call(function, *leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        seeded = torch.Generator().manual_seed(1)
+        weights = [torch.randn(y.shape, generator=seeded).to(dtype).to(y) for y in outputs]
+        return *outputs, *torch.autograd.grad(outputs, leaves, weights)
+
+    got = results(kernel, [x.clone().requires_grad_() for x in inputs])
+    with use_backend("reference"):
+        wanted = results(operator, [x.double().requires_grad_() for x in inputs])
+    for index, (a, b) in enumerate(zip(got, wanted, strict=True)):
+        assert a.shape == b.shape
+        assert (a - b).norm() <= slack * TOLERANCE[dtype] * b.norm().clamp(min=1), index
+    with torch.no_grad():
+        inferred = call(kernel, *inputs)
+    torch.testing.assert_close(inferred[0] if isinstance(inferred, tuple) else inferred, got[0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("box", "shape"),
+    [
+        (Box(15, True), (1, 9, 35, 1, 30)),
+        (Box(19, True), (1, 34, 3, 1, 16)),
+        (Box(5, True, dilation=2), (1, 17, 5, 2, 10)),
+        (Box(1, True), (2, 3, 2, 1, 1)),
+        (Box(8, False, 4), (2, 8, 16, 2, 32)),
+        (Box(16, False, 8), (1, 9, 26, 1, 45)),
+        (Box(12, False, 5), (1, 19, 6, 1, 16)),
+        (Box(3, False, 1), (1, 7, 14, 1, 128)),
+    ],
+    ids=str,
+)
+def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype, randn):
+    side = 2 * box.window - 1
+    inputs = randn(*shape[:3], 3, *shape[3:], dtype=dtype), randn(shape[3], side, side)
+    scale = shape[-1] ** -0.5
+    assert_agrees(
+        box_attention, lambda f, x, bias: f(*x.unbind(3), bias, box, scale, True), inputs, dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("shape", "grid"), [((2, 9, 14, 2, 12), 4), ((1, 2, 7, 1, 80), 5)])
+def test_pooled_branch(shape, grid, dtype, randn):
+    qkv, box = randn(*shape[:3], 3, *shape[3:], dtype=dtype), Box(3, True)
+    assert_agrees(downsampled_attention, lambda f, x: f(*x.unbind(3), 0.3, grid), [qkv], dtype)
+    assert_agrees(
+        tea_attention,
+        lambda f, x, bias, alpha: f(*x.unbind(3), bias, box, 0.3, grid, alpha),
+        [qkv, randn(shape[3], 5, 5), randn(2)],
+        dtype,
+        slack=2,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "head", "kernel", "radius", "spread"),
+    [((2, 9, 11, 3, 32), 27, 3, 7, 0.2), ((1, 19, 10, 1, 5), 5, 5, 7, 2), ((1, 1, 3, 1, 1), 1, 1, 1, 1)],
+)
+def test_resampling(shape, head, kernel, radius, spread, dtype, randn):
+    padding = Padding(head, shape[4])
+    inputs = [randn(*shape[:3], 3, shape[3], head, dtype=dtype)]
+    inputs += [spread * randn(shape[3] * head, 1, kernel, kernel) for _ in range(2)]
+
+    def call(f, x, *weights):
+        return f(*padding.pad(x).unbind(3)[1:], *weights, radius)
+
+    # A rounded offset can cross a pixel's edge, where the gradient jumps.
+    assert_agrees(resample_pair, call, inputs, dtype, slack=5 if dtype == torch.float32 else 15)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_depthwise_conv(gated, dtype, randn):
+    padding = Padding(21, 32)
+    inputs = randn(2, 19, 9, 42, dtype=dtype), randn(42, 1, 3, 3), randn(42)
+    assert_agrees(
+        depthwise_conv, lambda f, x, *w: f(padding.pad(x), *w, padding, gated), inputs, dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("size", "padded"), [(10, 16), (96, 96)])
+def test_channel_attention(size, padded, dtype, randn):
+    def call(f, x, temperature):
+        return f(*Padding(size, padded).pad(x).unbind(3), 4 * temperature, size)
+
+    assert_agrees(channel_attention, call, [randn(2, 17, 19, 3, 2, size, dtype=dtype), randn(2)], dtype)
+
+
+class Sublayers(nn.Module):
+    def __init__(self, dim, stream, hidden, bias):
+        super().__init__()
+        self.dim, self.stream, self.hidden = dim, Padding(dim, stream), hidden
+        self.norm = nn.LayerNorm(dim, bias=bias)
+        self.up = nn.Linear(dim, 2 * hidden.size, bias=bias)
+        self.down = nn.Linear(2 * hidden.size, dim, bias=bias)
+
+    def forward(self, f, operator, x):
+        x = self.stream.pad(x)
+        if operator is mlp:
+            return f(x, self.norm, self.up, self.down, self.dim, self.hidden)
+        expand, contract = (f, linear_add) if operator is norm_linear else (norm_linear, f)
+        hidden, x = expand(x, self.norm, self.up, self.dim, self.hidden)
+        return contract(hidden, self.hidden, operator is linear_add, self.down, x)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("operator", [norm_linear, linear_add, mlp], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    ("dim", "stream", "hidden", "bias"),
+    [(180, 192, Padding(127, 128), True), (21, 21, Padding(10, 16), False)],
+)
+def test_linear_layers(dim, stream, hidden, bias, operator, dtype, randn):
+    module = Sublayers(dim, stream, hidden, bias)
+    names = [name for name, _ in module.named_parameters()]
+    weights = [randn(*p.shape) * (p.shape[-1] ** -0.5 if p.ndim > 1 else 1) for p in module.parameters()]
+
+    def call(f, x, *weights):
+        with use_backend("reference" if x.dtype == torch.float64 else "triton"):
+            return functional_call(module, dict(zip(names, weights, strict=True)), (f, operator, x))
+
+    assert_agrees(operator, call, [1 + randn(2, 17, 9, dim, dtype=dtype), *weights], dtype)
