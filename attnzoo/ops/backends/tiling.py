@@ -64,7 +64,7 @@ class Tiling:
         """(heads, tile rows, tile columns, queries, keys)"""
         y, x = _pairs(self.rows.bias_index, self.columns.bias_index)
         index = (y * table.shape[2] + x).flatten(4, 5).flatten(2, 3)
-        return table.flatten(1)[:, index.flatten()].unflatten(1, index.shape)
+        return table.flatten(1).index_select(1, index.flatten()).unflatten(1, index.shape)
 
     def scatter(self, x: Tensor) -> Tensor:
         """Undoes `queries`."""

@@ -1,0 +1,1 @@
+"""Timings of attnzoo beside its peers. docs/performance.md says how to run them."""
