@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import distributions
+from typing import Any
 
 import torch
 
@@ -45,9 +46,12 @@ def synchronize(device: torch.device) -> None:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, so that a score does not depend on the hardware."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    # Reading `allow_tf32` raises once `fp32_precision` has been set; writing it sets both.
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
     matmul.allow_tf32 = cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = "ieee"  # or it would inherit torch.backends.fp32_precision
     try:
         with torch.autocast(device.type, enabled=False):
             yield

@@ -116,8 +116,10 @@ def _notes(
     study: AblationConfig, scale: int, baseline: str, sets: list[str], cost: dict[str, Any]
 ) -> list[str]:
     seeds = len(study.seeds)
-    scored = f"PSNR (dB) and SSIM on Y at ×{scale}, on {', '.join(sets)}, after {study.steps} steps"
+    data = ", ".join(Path(source).name for source in study.data)
+    scored = f"PSNR (dB) and SSIM are on Y, for {', '.join(sets)}"
     return [
+        f"Each row trained for {study.steps} steps at ×{scale} on {data}.",
         f"{scored}: mean ± standard deviation over {seeds} seeds." if seeds > 1 else f"{scored}.",
         f"Gain is PSNR over {baseline}, paired by seed, ± its {CONFIDENCE:.0%} interval; "
         "it is within noise when that interval holds 0."

@@ -1,5 +1,6 @@
 """The `attnzoo` command. Each command imports torch only once it runs, so `--help` is quick."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ app.command("doctor")(inspecting.doctor)
 def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake ends in one line on standard error; ATTNZOO_DEBUG=1 shows its traceback."""
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # a damaged file gets our message alone
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal's encoding has ± and ×
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = app(list(arguments) or ["--help"], prog_name="attnzoo", standalone_mode=False)

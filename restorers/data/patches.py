@@ -13,7 +13,6 @@ from restorers.data.pairs import Pair
 
 Batch = tuple[Tensor, Tensor]
 
-_LOADER_THREADS = 4
 _BATCHES_AHEAD = 16
 
 
@@ -66,12 +65,12 @@ def _orient(patch: np.ndarray, orientation: int, out: np.ndarray) -> None:
 def prefetch(
     make: Callable[[int], Batch], steps: Iterable[int], device: torch.device
 ) -> Iterator[Batch]:
-    """The batch of each step on `device`. For a GPU, threads make them ahead of time."""
+    """The batch of each step on `device`. For a GPU, a thread makes them ahead of time."""
     if device.type == "cpu":  # the cores are the model's, and a step dwarfs its batch
         yield from map(make, steps)
         return
     for degraded, clean in made_ahead(make, steps):
-        # Pinned here: a CUDA call from a loader thread would break a graph's capture.
+        # Pinned here: a CUDA call from the loader's thread could disturb a graph's capture.
         yield (
             degraded.pin_memory().to(device, non_blocking=True),
             clean.pin_memory().to(device, non_blocking=True),
@@ -80,7 +79,7 @@ def prefetch(
 
 def made_ahead(make: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
     pending: deque[Future[Batch]] = deque()
-    with ThreadPoolExecutor(_LOADER_THREADS) as pool:
+    with ThreadPoolExecutor(1) as pool:  # more threads only contend for the interpreter
         for step in steps:
             pending.append(pool.submit(make, step))
             if len(pending) > _BATCHES_AHEAD:

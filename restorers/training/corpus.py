@@ -32,7 +32,8 @@ def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
     for pair in held_out:
         Protocol.super_resolution(scale).check(pair)
 
-    note(f"Reading {sum(len(images.files) for images in training_sets)} training images")
+    sizes = (f"{images.name} ({len(images.files)} images)" for images in training_sets)
+    note(f"Training data: {', '.join(sizes)}")
     training = read_pairs(training_sets, scale, channels)
     refuse_overlap(training, held_out)
     stages = {}

@@ -147,11 +147,11 @@ class _Loop:
         with (self.run.folder / LOG).open("ab") as log:
             log.write(json.dumps(line | scores).encode() + b"\n")
             self.position.log_bytes = log.tell()
-        validation = f", validation {scores['val_psnr']:.3f} dB" if scores else ""
-        report_progress(
-            f"{self.run}: step {step}/{self.config.steps}, loss {loss:.4f}{validation}, "
-            f"{seconds:.0f} s"
-        )
+        message = f"{self.run}: step {step}/{self.config.steps}, {seconds:.0f} s, loss {loss:.4f}"
+        if scores:
+            note(f"{message}, validation {scores['val_psnr']:.3f} dB")
+        elif step % self.config.log_every == 0:
+            report_progress(message)
 
     def _save_checkpoint(self) -> None:
         tensors = {**self.step.state_dict(), "random/cpu": torch.get_rng_state()}

@@ -1,5 +1,6 @@
 """One optimisation step, whole, so that a GPU can replay it as a single CUDA graph."""
 
+import warnings
 from contextlib import nullcontext
 
 import torch
@@ -44,6 +45,8 @@ class TrainingStep:
             fused=True,
             capturable=on_gpu,
         )
+        if on_gpu:  # torch warns of the eager steps that come before a capture
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         self._graphed = Graphed(self._update) if self.accelerated else None
 
     @property
