@@ -8,6 +8,7 @@ from torch import nn
 
 from attnzoo import ops, use_backend
 from attnzoo.ops import linear
+from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.backends import cpu
 from attnzoo.ops.padding import Padding
 
@@ -142,3 +143,8 @@ def test_pooled_attention(shape, grid, blend):
 def test_channel_attention(shape):
     q, k, v = (sliced(*shape) for _ in "qkv")
     check(ops.channel_attention, q, k, v, 3 * torch.randn(shape[3]), shape[4])
+
+
+@pytest.mark.parametrize("shape", MAPS)
+def test_dense_attention(shape):
+    check(dense_attention, *(sliced(*shape) for _ in "qkv"), 0.3)

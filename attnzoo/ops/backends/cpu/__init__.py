@@ -6,13 +6,14 @@ from .attention import box_attention
 from .channel import channel_attention
 from .depthwise import depthwise_conv
 from .linear import linear_add, mlp, norm_linear
-from .pooled import average_pool, pooled_attention
+from .pooled import average_pool, dense_attention, pooled_attention
 from .resample import resample
 
 __all__ = [
     "average_pool",
     "box_attention",
     "channel_attention",
+    "dense_attention",
     "depthwise_conv",
     "linear_add",
     "mlp",

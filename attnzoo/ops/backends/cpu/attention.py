@@ -1,4 +1,4 @@
-"""Sliding, window and pooled attention: prepares what the kernels need, and launches them."""
+"""`box_attention`: prepares what the attention kernels need, and launches them."""
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,9 @@ def make_job(
         side = by_lane.shape[1]
     strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
     return kernels.Job(
-        *(strided(x.to(dtype)) for x in (q, k, v)),
+        q=strided(q.to(dtype)),
+        k=strided(k.to(dtype)),
+        v=strided(v.to(dtype)),
         rows=tiling.rows,
         columns=tiling.columns,
         bands=None,

@@ -64,7 +64,7 @@ class Tile(NamedTuple):
 def forward(task, arguments):
     job, out, peaks, totals = arguments[0]
     image, head, first, end, band = _task(job, task)
-    for column in range(job.columns.count):
+    for column in range(job.columns.tile_count):
         x = _tile(job.columns, column)
         _load_strip(job, image, head, band, column)
         for row in range(first, end):
@@ -85,7 +85,7 @@ def backward(task, arguments):
     image, head, first, end, band = _task(job, task)
     size, padded = job.size, job.padded
     fill(dtable, job.side**2 * LANES, 0)
-    for column in range(job.columns.count):
+    for column in range(job.columns.tile_count):
         x = _tile(job.columns, column)
         if _load_strip(job, image, head, band, column):
             fill(dkeys, band[1] * x.keys[1] * padded, 0)
@@ -144,7 +144,7 @@ def _tile(axis, index):
 def _same_keys(axis, index):
     """Whether a tile has the keys of the one before it, as within a fixed window."""
     row = axis.tiles + 5 * index
-    return 0 < index < axis.count and row[2] == row[-3] and row[3] == row[-2]
+    return 0 < index < axis.tile_count and row[2] == row[-3] and row[3] == row[-2]
 
 
 @inline

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
 from ..custom_op import dense_heads
-from .eager import dense, why_not_eager
+from .eager import dense, first_order, why_not_eager
 from .launch import Kernel, Scratch, new, share_count, strided, sum_in_order
 from .product import STRIP, multiply
 from .simd import (
@@ -106,7 +105,7 @@ class _Products(torch.autograd.Function):
         return _products(q, k)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         (q, k), dproducts = ctx.saved_tensors, grad[:, :, :-2]
         return _mix(k, dproducts.mT, q, 2 * grad[:, :, -2]), _mix(
@@ -121,7 +120,7 @@ class _Mix(torch.autograd.Function):
         return _mix(v, matrices, v, None)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         (v, matrices), dy = ctx.saved_tensors, dense_heads(dy)
         return _mix(dy, matrices.mT, dy, None), _products(v, dy)[:, :, :-2]

@@ -4,17 +4,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from ...padding import Padding
 from ..custom_op import dense_heads
-from .eager import why_not_eager
+from .eager import first_order, why_not_eager
 from .gelu import gelu
-from .launch import Kernel, new, share_count, sum_in_order
-from .simd import LANES, add_to, given, inline, load_first, splat, store_first, whole_vectors
+from .launch import Kernel, Scratch, new, share_count, sum_in_order
+from .simd import (
+    LANES,
+    add_to,
+    function,
+    given,
+    inline,
+    load_first,
+    prefetch,
+    splat,
+    store_first,
+    whole_vectors,
+)
 
 TAPS = 9
+RUN = 16  # pixels over which a window slides in registers, before the next channels have their turn
 
 
 class Image(NamedTuple):
@@ -47,82 +58,120 @@ def pixel(x, row, column):
 
 
 @inline
-def convolve(x, centre, i, j, weights, c, count):
-    """At most `count` channels from `c` on, at the pixel `centre`, which is in row i, column j."""
-    total = load_first(weights + (TAPS * x.channels + c), count)
-    for a in range(3):
-        for b in range(3):
-            if _inside(x, i + a - 1, j + b - 1):
-                value = load_first(centre + ((a - 1) * x.down + (b - 1) * x.across + c), count)
-                total += value * load_first(weights + ((3 * a + b) * x.channels + c), count)
-    return total
+def _column(x, start, row, j, count):
+    """Column j of the three rows around `row`, which begins at `start`. Zero off the map."""
+    i, centre = row % x.height, start + j * x.across
+    count = count if 0 <= j < x.width else 0
+    above = load_first(centre + -x.down, count if i > 0 else 0)
+    below = load_first(centre + x.down, count if i + 1 < x.height else 0)
+    return above, load_first(centre, count), below
 
 
 @inline
-def _inside(x, i, j):
-    return (i >= 0) & (i < x.height) & (j >= 0) & (j < x.width)
+def _three(pointer, step, count):
+    return (
+        load_first(pointer, count),
+        load_first(pointer + step, count),
+        load_first(pointer + 2 * step, count),
+    )
+
+
+@inline
+def _dot(a, b):
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@function
+def convolve(x, row, first, weights, y, add):
+    """Fills, or adds to, the dense `y` with up to RUN pixels of a row, from column `first` on."""
+    size = x.channels
+    for c in range(0, size, LANES):
+        start, count = pixel(x, row, 0) + c, size - c
+        w0 = _three(weights + c, 3 * size, count)
+        w1 = _three(weights + (size + c), 3 * size, count)
+        w2 = _three(weights + (2 * size + c), 3 * size, count)
+        bias = load_first(weights + (TAPS * size + c), count)
+        left, middle = (
+            _column(x, start, row, first - 1, count),
+            _column(x, start, row, first, count),
+        )
+        for j in range(min(RUN, x.width - first)):
+            right, target = _column(x, start, row, first + j + 1, count), y + (j * size + c)
+            prefetch(start + (x.down + (first + j + RUN) * x.across))
+            total = (bias + _dot(left, w0)) + (_dot(middle, w1) + _dot(right, w2))
+            store_first(target, count, total + load_first(target, count) if add else total)
+            left, middle = middle, right
 
 
 @Kernel
 def _forward(row, arguments):
-    x, weights, y = arguments[0]
-    start, i, size = pixel(x, row, 0), row % x.height, x.channels
-    for j in range(x.width):
-        for c in range(0, size, LANES):
-            value = convolve(x, start + j * x.across, i, j, weights, c, size - c)
-            store_first(y + ((row * x.width + j) * size + c), size - c, value)
+    x, weights, y, add = arguments[0]
+    for first in range(0, x.width, RUN):
+        convolve(x, row, first, weights, y + (row * x.width + first) * x.channels, add)
 
 
 @Kernel
 def _gate(row, arguments):
     """Fills `out` with the gated result or, given its gradient, with the convolution's."""
-    x, weights, dy, out = arguments[0]
-    start, i, half = pixel(x, row, 0), row % x.height, x.channels // 2
-    for j in range(x.width):
-        centre, place = start + j * x.across, (row * x.width + j) * half
-        for c in range(0, half, LANES):
-            gate, slope = gelu(convolve(x, centre, i, j, weights, c, half - c))
-            value = convolve(x, centre, i, j, weights, half + c, half - c)
-            if given(dy):
-                grad = load_first(dy + (place + c), half - c)
-                store_first(out + (2 * place + c), half - c, grad * value * slope)
-                store_first(out + (2 * place + half + c), half - c, grad * gate)
-            else:
-                store_first(out + (place + c), half - c, gate * value)
+    x, weights, dy, out, mixed = arguments[0]
+    half = x.channels // 2
+    for first in range(0, x.width, RUN):
+        convolve(x, row, first, weights, mixed, False)
+        for j in range(min(RUN, x.width - first)):
+            for c in range(0, half, LANES):
+                place, count = (row * x.width + first + j) * half, half - c
+                gate, slope = gelu(load_first(mixed + (2 * j * half + c), count))
+                value = load_first(mixed + ((2 * j + 1) * half + c), count)
+                if given(dy):
+                    grad = load_first(dy + (place + c), count)
+                    store_first(out + (2 * place + c), count, grad * value * slope)
+                    store_first(out + (2 * place + half + c), count, grad * gate)
+                else:
+                    store_first(out + (place + c), count, gate * value)
+
+
+@inline
+def _add_scaled(sums, column, grad):
+    return sums[0] + column[0] * grad, sums[1] + column[1] * grad, sums[2] + column[2] * grad
 
 
 @Kernel
-def _backward(task, arguments):
-    x, weights, dy, rows, tasks, dx, add, dweights = arguments[0]
+def _weight_gradient(task, arguments):
+    x, dy, rows, tasks, dweights = arguments[0]
     size, padded = x.channels, whole_vectors(x.channels)
-    sums = dweights + task * (TAPS + 1) * padded
     for row in range(rows * task // tasks, rows * (task + 1) // tasks):
-        start, i = pixel(x, row, 0), row % x.height
-        for j in range(x.width):
+        for first in range(0, x.width, RUN):
             for c in range(0, size, LANES):
-                place, count = (row * x.width + j) * size + c, size - c
-                value = load_first(start + (j * x.across + c), count)
-                total = load_first(dx + place, count) if add else splat(dx, 0)
-                for a in range(3):
-                    for b in range(3):
-                        if _inside(x, i + 1 - a, j + 1 - b):
-                            grad = load_first(
-                                dy + (place + ((1 - a) * x.width + 1 - b) * size), count
-                            )
-                            total += grad * load_first(weights + ((3 * a + b) * size + c), count)
-                            add_to(sums + ((3 * a + b) * padded + c), grad * value)
-                add_to(sums + (TAPS * padded + c), load_first(dy + place, count))
-                store_first(dx + place, count, total)
+                start, count, total = pixel(x, row, 0) + c, size - c, splat(dy, 0)
+                d0 = d1 = d2 = (total, total, total)
+                left = _column(x, start, row, first - 1, count)
+                middle = _column(x, start, row, first, count)
+                for j in range(first, min(first + RUN, x.width)):
+                    right, source = (
+                        _column(x, start, row, j + 1, count),
+                        dy + ((row * x.width + j) * size + c),
+                    )
+                    prefetch(start + (x.down + (j + RUN) * x.across))
+                    prefetch(source + RUN * size)
+                    grad = load_first(source, count)
+                    d0, d1 = _add_scaled(d0, left, grad), _add_scaled(d1, middle, grad)
+                    d2, total = _add_scaled(d2, right, grad), total + grad
+                    left, middle = middle, right
+                sums, found = dweights + (task * (TAPS + 1) * padded + c), d0 + d1 + d2
+                for tap in range(TAPS):
+                    add_to(sums + tap * padded, found[tap % 3 * 3 + tap // 3])
+                add_to(sums + TAPS * padded, total)
 
 
 def gradients(
-    x: Tensor, weights: Tensor, dy: Tensor, dx: Tensor, add: bool
+    x: Tensor, weight: Tensor, dy: Tensor, dx: Tensor, add: bool
 ) -> tuple[Tensor, Tensor]:
     """Fills or adds to `dx`, and returns the gradients of the weight and the bias."""
     rows, channels = x.shape[0] * x.shape[1], x.shape[3]
+    _forward(rows, image(dy), taps(weight.flip(2, 3), None), dx, add)
     tasks = share_count(rows, 8)
     parts = x.new_zeros(tasks, TAPS + 1, whole_vectors(channels))
-    _backward(tasks, image(x), weights, dy, rows, tasks, dx, add, parts)
+    _weight_gradient(tasks, image(x), dy, rows, tasks, parts)
     total = sum_in_order(parts, channels)
     return total[:TAPS].T.reshape(channels, 1, 3, 3), total[TAPS]
 
@@ -134,20 +183,21 @@ class _Depthwise(torch.autograd.Function):
         ctx.gated, rows = gated, x.shape[0] * x.shape[1]
         y = new(x, *x.shape[:3], x.shape[3] // (2 if gated else 1))
         if gated:
-            _gate(rows, image(x), taps(weight, bias), None, y)
+            _gate(rows, image(x), taps(weight, bias), None, y, Scratch(RUN * x.shape[3]))
         else:
-            _forward(rows, image(x), taps(weight, bias), y)
+            _forward(rows, image(x), taps(weight, bias), y, False)
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
-        weights, dy, dx = taps(weight, bias), dy.contiguous(), new(x, *x.shape)
+        dy, dx = dy.contiguous(), new(x, *x.shape)
         if ctx.gated:
             dgated, dy = dy, new(x, *x.shape)
-            _gate(x.shape[0] * x.shape[1], image(x), weights, dgated, dy)
-        dweight, dbias = gradients(x, weights, dy, dx, False)
+            mixed = Scratch(RUN * x.shape[3])
+            _gate(x.shape[0] * x.shape[1], image(x), taps(weight, bias), dgated, dy, mixed)
+        dweight, dbias = gradients(x, weight, dy, dx, False)
         return dx, dweight, None if bias is None else dbias, None
 
 

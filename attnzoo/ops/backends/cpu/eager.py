@@ -1,4 +1,8 @@
-"""What the operators other than box attention ask of a call. Where they decline, definitions run."""
+"""What the kernels ask of a call, box attention apart. Where they decline, definitions run."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +29,21 @@ def why_not_eager(*tensors: Tensor | None) -> str | None:
         if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
             return "it takes only float32 tensors on a CPU that are not empty"
     return None
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses `create_graph`, where torch's `once_differentiable` may silently drop terms."""
+
+    @wraps(backward)
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "the cpu backend has no second derivatives: to use create_graph=True, "
+                'run the forward pass under attnzoo.use_backend("portable")'
+            )
+        return backward(*args)
+
+    return checked
 
 
 def dense(x: Tensor | None) -> Tensor | None:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numba
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 from torch import Tensor
 
 from .simd import AVX512, LANES, Pointer, whole_vectors
@@ -30,7 +31,10 @@ _library = next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd]*"))
 _torch = ctypes.CDLL(str(_library))
 _parallel_for = _torch.torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-_pool_owner = os.getpid()
+
+if sys.platform == "linux":
+    # OpenMP's threads don't survive a fork, and a child that asked for them would wait for ever.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Scratch(NamedTuple):
@@ -38,21 +42,6 @@ class Scratch(NamedTuple):
 
     size: int
     dtype: torch.dtype = torch.float32
-
-
-class _Arguments(types.CPointer):
-    """Numba's cache watches only a kernel's own file, so its signature names all the others."""
-
-    def __init__(self, dtype: types.Type) -> None:
-        self.version = zlib.crc32(_SOURCES), AVX512
-        super().__init__(dtype)
-
-    @property
-    def key(self) -> Any:
-        return self.dtype, self.version
-
-
-register_model(_Arguments)(models.PointerModel)
 
 
 class Kernel:
@@ -69,13 +58,12 @@ class Kernel:
     def __call__(self, tasks: int, *args: Any) -> None:
         if not tasks:
             return
-        # OpenMP's threads don't survive a fork.
-        threads = min(tasks, torch.get_num_threads()) if os.getpid() == _pool_owner else 1
+        threads = min(tasks, torch.get_num_threads())
         words: list[int] = []
         scratch: dict[int, int] = {}
         layout = _flatten(args, words, scratch)
         if layout not in self.compiled:
-            signature = types.void(types.int64, _Arguments(_numba_type(layout)))
+            signature = types.void(types.int64, types.CPointer(_numba_type(layout)))
             self.compiled[layout] = _compile(self.source, signature)
 
         header = [len(words), self.compiled[layout].address, tasks, threads]
@@ -151,9 +139,13 @@ def _numba_type(layout: Any) -> types.Type:
 
 
 def _compile(source: Callable[..., None], signature: Any) -> Any:
+    # Numba's cache watches only the function's own file, and processes that add signatures to one
+    # name can race. So each version of each signature is cached under a name of its own.
+    version = zlib.crc32(_SOURCES + f"{signature} {AVX512}".encode())
+    source = FunctionType(source.__code__, source.__globals__)
+    source.__qualname__ += f"_{version:x}"
     try:
-        compiler = numba.cfunc(signature, cache=True, error_model="numpy")
-        return compiler(source)
+        return numba.cfunc(signature, cache=True, error_model="numpy")(source)
     except (RuntimeError, OSError):  # nowhere to write the cache
         return numba.cfunc(signature, error_model="numpy")(source)
 

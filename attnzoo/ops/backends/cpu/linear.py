@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from ...linear import is_plain
 from ...padding import Padding
 from . import linear_kernels as kernels
-from .eager import dense, why_not_eager
+from .eager import dense, first_order, why_not_eager
 from .launch import Scratch, new, share_count, sum_in_order
 from .linear_kernels import Layer
 from .product import PANEL, STRIP
@@ -57,7 +56,7 @@ class _Linear(torch.autograd.Function):
         return _run(x, residual, _layer(gelu, eps, *parameters))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, shift, weight, bias = ctx.saved_tensors
         gelu, eps = ctx.settings

@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     eps: float
     gain: Any  # the norm's weight, or None without a norm
     shift: Any
-    panels: Any  # the weight, as `pack` leaves it
+    panels: Any  # the weight, packed: transposed for the forward pass, as it is for the backward
     bias: Any
 
 
@@ -137,7 +137,7 @@ def _moments(x, size, eps):
 
 @Kernel
 def backward(task, arguments):
-    """Fills `dx`, and adds to this task's `dweight`, `dbias` and `dnorm`. `panels` is transposed."""
+    """Fills `dx`, and adds to the task's `dweight`, `dbias` and `dnorm`."""
     layer, x, dy, rows, tasks, (dx, dweight, dbias, dnorm), (a, da) = arguments[0]
     inputs, outputs, padded = layer.inputs, layer.outputs, whole_vectors(layer.inputs)
     end = rows * (task + 1) // tasks

@@ -1,20 +1,21 @@
-"""`pooled_attention`, on the kernels of box attention, and `average_pool`."""
+"""`dense_attention` and `pooled_attention`, on the kernels of box attention, and `average_pool`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...box import Box
 from ...dispatch import FastPath
 from ..custom_op import dense_heads
 from .attention import attend, differentiate, make_job
 from .depthwise import image, pixel
-from .eager import why_not_eager
+from .eager import first_order, why_not_eager
 from .launch import Kernel, new
 from .simd import LANES, inline, load_first, splat, store_first
 from .tiling import dense_tiling
+
+MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 
 
 class _Attention(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
         grads = new(q, *q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
@@ -36,28 +37,25 @@ class _Attention(torch.autograd.Function):
         return *grads, None
 
 
-def _attend(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    scale: float,
-    local: Tensor | None,
-    alpha: Tensor | None,
-) -> Tensor:
-    q, keys, values = map(dense_heads, (q, keys, values))
-    if local is None or alpha is None:
-        return _Attention.apply(q, keys, values, scale)
-    # The result is linear in the values, and they are far smaller.
-    return torch.addcmul(_Attention.apply(q, keys, alpha[1] * values, scale), alpha[0], local)
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    return _Attention.apply(*map(dense_heads, (q, k, v)), scale)
 
 
-def _why_not_attend(
-    q: Tensor, keys: Tensor, values: Tensor, _: float, local: Tensor | None, alpha: Tensor | None
-) -> str | None:
-    if reason := why_not_eager(q, keys, values, local, alpha):
+def _why_not_attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
+    if reason := why_not_eager(q, k, v):
         return reason
-    fits = q.ndim == 5 and keys.shape == values.shape == (len(q), *keys.shape[1:3], *q.shape[3:])
-    return None if fits else "q, the keys and the values don't match"
+    if q.ndim != 5 or not k.shape == v.shape == (len(q), *k.shape[1:3], *q.shape[3:]):
+        return "q, k and v don't match"
+    return f"it takes at most {MOST_KEYS} keys" if k.shape[1] * k.shape[2] > MOST_KEYS else None
+
+
+def _blend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, local: Tensor | None, alpha: Tensor | None
+) -> Tensor:
+    if local is None or alpha is None:
+        return _attend(q, k, v, scale)
+    # The result is linear in the values, and they are far smaller.
+    return torch.addcmul(_attend(q, k, alpha[1] * v, scale), alpha[0], local)
 
 
 @inline
@@ -109,7 +107,7 @@ class _Pool(torch.autograd.Function):
         return cells
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dcells: Tensor) -> tuple[Tensor, None]:
         dx = new(dcells, *ctx.shape).zero_()
         _spread(dx.shape[0] * dx.shape[1], image(dx), dcells.shape[1], dcells.contiguous())
@@ -124,5 +122,6 @@ def _why_not_pool(x: Tensor, grid: int) -> str | None:
     return why_not_eager(x) or (None if grid > 0 else "the grid has no cells")
 
 
-pooled_attention = FastPath(_attend, _why_not_attend)
+dense_attention = FastPath(_attend, _why_not_attend)
+pooled_attention = FastPath(_blend, _why_not_attend)
 average_pool = FastPath(_average_pool, _why_not_pool)

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
-from .depthwise import convolve, gradients, image, pixel, taps
-from .eager import why_not_eager
-from .launch import Kernel, new
+from .depthwise import RUN, convolve, gradients, image, pixel, taps
+from .eager import first_order, why_not_eager
+from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, lane_sum, load_first, splat, store_first
 
 
@@ -53,15 +52,17 @@ def _read_row(x, centre, row, columns, across, count):
 
 @Kernel
 def _forward(row, arguments):
-    x, weights, halves, radius, offsets, y = arguments[0]
+    x, weights, halves, radius, offsets, y, mixed = arguments[0]
     start, i, size = pixel(x, row, 0), row % x.height, x.channels
     offsets = offsets + 2 * row * x.width
     for j in range(x.width):
+        if j % RUN == 0:
+            convolve(x, row, j, weights, mixed, False)
         dy = dx = splat(y, 0)
         for c in range(0, size, LANES):
-            mixed = convolve(x, start + j * x.across, i, j, weights, c, size - c)
-            dy += mixed * load_first(halves + c, size - c)
-            dx += mixed * load_first(halves + (size + c), size - c)
+            value = load_first(mixed + (j % RUN * size + c), size - c)
+            dy += value * load_first(halves + c, size - c)
+            dx += value * load_first(halves + (size + c), size - c)
         offsets[2 * j], offsets[2 * j + 1] = lane_sum(dy), lane_sum(dx)
     for j in range(2 * x.width):
         offsets[j] = radius * math.tanh(offsets[j] / radius)
@@ -111,14 +112,14 @@ class _Resample(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, radius: float) -> Tensor:
         y, offsets = new(x, *x.shape), x.new_empty(*x.shape[:3], 2)
-        rows = x.shape[0] * x.shape[1]
-        _forward(rows, image(x), taps(weight, None), _halves(x), radius, offsets, y)
+        rows, mixed = x.shape[0] * x.shape[1], Scratch(RUN * x.shape[3])
+        _forward(rows, image(x), taps(weight, None), _halves(x), radius, offsets, y, mixed)
         ctx.save_for_backward(x, weight, offsets)
         ctx.radius = radius
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, offsets = ctx.saved_tensors
         dx, dmixed = new(x, *x.shape).zero_(), new(x, *x.shape)
@@ -127,7 +128,7 @@ class _Resample(torch.autograd.Function):
         band, rows = 2 * math.ceil(ctx.radius) + 2, x.shape[0] * x.shape[1]
         for first in (0, band):
             _backward(len(range(first, rows, 2 * band)), *given, (first, band, rows), dx, dmixed)
-        return dx, gradients(x, taps(weight, None), dmixed, dx, True)[0], None
+        return dx, gradients(x, weight, dmixed, dx, True)[0], None
 
 
 def _run(x: Tensor, weight: Tensor, radius: int) -> Tensor:

@@ -162,6 +162,17 @@ def store(_, pointer, vector):
 
 
 @intrinsic
+def prefetch(_, pointer):
+    """Starts to bring an address into the second-level cache. Any address is safe."""
+
+    def emit(context, builder, signature, args):
+        address = builder.bitcast(args[0], cgutils.voidptr_t)
+        _call(builder, "prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
+
+    return types.none(pointer), emit
+
+
+@intrinsic
 def _masked(_, pointer, count, vector, write):
     """Writes the first `count` lanes of `vector`, or reads over them."""
 

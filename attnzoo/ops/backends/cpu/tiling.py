@@ -15,9 +15,9 @@ BAND = 32  # rows of queries in a task, if the window allows
 class Axis(NamedTuple):
     """A *run* is a first position and a count; its pixels lie `dilation` apart."""
 
-    count: int  # type: ignore[assignment]
-    tiles: Tensor  # (count, 5): the run of queries, the run of keys, the bias index of their firsts
-    starts: Tensor  # (count, LANES): which of the tile's keys is the first that each lane sees
+    tile_count: int
+    tiles: Tensor  # (tiles, 5): the run of queries, the run of keys, the bias index of their firsts
+    starts: Tensor  # (tiles, LANES): which of the tile's keys is the first that each lane sees
 
 
 class Tiling(NamedTuple):
@@ -46,7 +46,7 @@ def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype) -> Tiling:
         first += len(tiles)
         bands += list(zip(edges, [*edges[1:], first], strict=True))
     rounds = [bands[::2], bands[1::2]] if box.sliding else [bands]
-    return _tiling(rows, columns, rounds, box.dilation, dtype)
+    return _tiling(rows, columns, bands, rounds, box.dilation, dtype)
 
 
 def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
@@ -70,32 +70,34 @@ def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
 
 @lru_cache(64)
 def dense_tiling(queries: torch.Size, keys: torch.Size) -> Tiling:
-    """Every query sees every key, so all the rows are one band."""
+    """Every query sees every key, so the backward pass takes all the rows as one band."""
 
     def tiles(length: int, reach: int) -> list[tuple[Tensor, Tensor]]:
         runs = [(i, min(TILE, length - i), 0, reach, 0) for i in range(0, length, TILE)]
         return [(torch.tensor(runs, device="cpu"), torch.zeros(len(runs), TILE, device="cpu"))]
 
     rows, columns = map(tiles, queries, keys)
-    return _tiling(rows, columns, [[(0, len(rows[0][0]))]], 1, torch.float32)
+    count, step = len(rows[0][0]), BAND // TILE // 2
+    bands = [(first, min(first + step, count)) for first in range(0, count, step)]
+    return _tiling(rows, columns, bands, [[(0, count)]], 1, torch.float32)
 
 
 def _tiling(
     rows: list[tuple[Tensor, Tensor]],
     columns: list[tuple[Tensor, Tensor]],
+    bands: list[tuple[int, int]],
     rounds: list[list[tuple[int, int]]],
     dilation: int,
     dtype: torch.dtype,
 ) -> Tiling:
     (ys, y_starts), (xs, x_starts) = (map(torch.cat, zip(*a, strict=True)) for a in (rows, columns))
-    sets = [torch.tensor(bands, device="cpu") for bands in rounds if bands]
-    bands = torch.cat(sets)
-    first, end = bands.T
+    ranges, *sets = (torch.tensor(x, device="cpu") for x in (bands, *rounds) if x)
+    first, end = ranges.T
     band_rows = (ys[end - 1, 2] - ys[first, 2]) // dilation + ys[end - 1, 3]
     return Tiling(
         Axis(len(ys), ys, y_starts.repeat_interleave(TILE, 1).to(dtype)),
         Axis(len(xs), xs, x_starts.repeat(1, TILE).to(dtype)),
-        bands,
+        ranges,
         sets,
         (int(band_rows.max()), int(ys[:, 3].max()), int(xs[:, 3].max())),
     )
