@@ -96,11 +96,12 @@ def test_profile_counts_a_block_and_a_restorer(brief_timing):
     assert cost.peak_memory_mb > 0
 
 
-def test_tf32_is_off_while_scoring_and_back_afterwards(tiny, monkeypatch):
+def test_tf32_is_off_while_scoring_and_back_afterwards(tiny, request):
     def precisions():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     net, seen = restorers.build("swinir-light", **tiny["model"]), set()
     net.groups.register_forward_hook(lambda *_: seen.add(precisions()))
     restorers.evaluate(net, tiny["test_data"])
