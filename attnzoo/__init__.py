@@ -1,6 +1,6 @@
 """Interchangeable attention blocks for image restoration."""
 
-from . import ops, testing
+from . import ops, symmetry, testing
 from .blocks import Attention, QKVAttention
 from .counting import macs
 from .ops.dispatch import backend_status, record_backends, use_backend
@@ -20,6 +20,7 @@ __all__ = [
     "record_backends",
     "register",
     "spec",
+    "symmetry",
     "testing",
     "use_backend",
 ]

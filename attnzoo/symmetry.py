@@ -1,0 +1,64 @@
+"""Shifts, quarter turns and flips, and how far a function is from commuting with them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .ops.precision import wide_dtype
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A left-right flip, then quarter turns, then a shift in pixels that wraps round the map."""
+
+    shift: tuple[int, int] = (0, 0)
+    turns: int = 0
+    flip: bool = False
+
+    def __call__(self, x: Tensor, axes: tuple[int, int] = (1, 2), scale: int = 1) -> Tensor:
+        turned = (x.flip(axes[1]) if self.flip else x).rot90(self.turns, axes)
+        return turned.roll([scale * step for step in self.shift], axes)
+
+
+TURNS = tuple(Transform(turns=turns) for turns in (1, 2, 3))
+FLIPS = tuple(Transform(turns=turns, flip=True) for turns in (0, 2))
+
+
+def shifts(most: int) -> list[Transform]:
+    """Every shift down and to the right by up to `most` pixels."""
+    steps = range(most + 1)
+    return [Transform((down, right)) for down in steps for right in steps if down or right]
+
+
+@torch.no_grad()
+def equivariance_error(
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    transform: Transform,
+    *,
+    margin: int = 0,
+    axes: tuple[int, int] = (1, 2),
+) -> float:
+    """‖f(Tx) − T f(x)‖ / ‖f(x)‖, over the pixels at least `margin` from the border, moved or not.
+
+    `axes` are the height and the width: (2, 3) for a restorer, whose output may be enlarged.
+    """
+    y = function(x)
+    scale = y.shape[axes[0]] // x.shape[axes[0]]
+    found, wanted = function(transform(x, axes)), transform(y, axes, scale)
+    for axis, step in zip(axes, transform.shift, strict=True):
+        start = scale * (margin + max(step, 0))
+        length = wanted.shape[axis] - scale * (2 * margin + abs(step))
+        if length < 1:
+            raise ValueError(f"a margin of {margin} and {transform} leave none of {tuple(x.shape)}")
+        found, wanted = found.narrow(axis, start, length), wanted.narrow(axis, start, length)
+    return relative_error(found, wanted)
+
+
+def relative_error(found: Tensor, wanted: Tensor) -> float:
+    """‖found − wanted‖ / ‖wanted‖, and 0 for equal tensors even if they are zero."""
+    wanted = wanted.detach().to(wide_dtype(wanted))
+    difference = (found.detach() - wanted).norm()
+    return float(difference / wanted.norm()) if difference else 0.0

@@ -1,0 +1,334 @@
+"""Every backend against the definition in float64: output, log-sum-exp and gradients."""
+
+import importlib.util
+import mmap
+import random
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnzoo
+from attnzoo.ops import dispatch, full_attention, sliding_attention, window_attention
+from attnzoo.ops.attention import _pairs
+from attnzoo.ops.backends.flex_layout import Layout
+from attnzoo.ops.box import Box
+
+GPU = torch.cuda.is_available()
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+OURS = ("triton", "cpu", "portable")
+PEERS = ("natten", "xformers", "flex")
+# Triton's interpreter is slow, and FlexAttention compiles for every shape.
+DRAWS = {"triton": 24 if GPU else 6, "cpu": 40, "portable": 24, "natten": 6, "xformers": 9}
+DRAWS["flex"] = 3 if GPU else 6
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+
+
+def dtypes(backend):
+    if backend in ("cpu", "portable"):
+        return list(TOLERANCE)
+    return [torch.float32, torch.float16] + [torch.bfloat16] * (GPU or backend != "triton")
+
+
+def place(backend, device):
+    """The device on which to test this backend."""
+    device = torch.device("cpu") if backend == "cpu" else device
+    if backend == "natten" and attnzoo.backend_status(device)[backend]:
+        device = torch.device("cpu")
+    status = attnzoo.backend_status(device)[backend]
+    if status and backend in (*PEERS, "triton"):
+        pytest.skip(status)
+    return device
+
+
+def attend(box, q, k, v, bias=None, **options):
+    if box.sliding:
+        return sliding_attention(q, k, v, box.window, box.dilation, bias, **options)
+    return window_attention(q, k, v, box.window, box.shift, bias, **options)
+
+
+def assert_agrees(backend, call, inputs, gradients=True):
+    dtype = inputs[0].dtype
+
+    def results(name, leaves):
+        with (
+            attnzoo.use_backend(name),
+            attnzoo.record_backends() as used,
+            torch.set_grad_enabled(gradients),
+        ):
+            outputs = call(*(x.requires_grad_() for x in leaves))
+        assert used == {name}
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if not gradients:
+            return outputs
+        seeded = torch.Generator().manual_seed(1)
+        douts = [torch.randn(y.shape, generator=seeded).to(dtype).to(y) for y in outputs]
+        return *outputs, *torch.autograd.grad(outputs, leaves, douts)
+
+    found = results(backend, [x.detach() for x in inputs])
+    wanted = results("reference", [x.detach().double() for x in inputs])
+    assert found[0].dtype == dtype
+    for index, (a, b) in enumerate(zip(found, wanted, strict=True)):
+        assert a.shape == b.shape
+        assert (a - b).norm() <= TOLERANCE[dtype] * b.norm().clamp(min=1), f"result {index}"
+
+
+def assert_box_agrees(backend, device, box, shape, dtype, biased=True, scale=None):
+    """With all that the backend offers: the peers lack a bias, a log-sum-exp or a backward pass."""
+    device = place(backend, device)
+    gradients = backend not in ("natten", "flex") or device.type == "cuda"
+    lse = backend != "xformers" and not (backend == "natten" and gradients)
+    inputs = list(torch.randn(*shape[:3], 3, *shape[3:]).to(device, dtype).unbind(3))
+    if biased and backend != "natten":
+        side = 2 * box.window - 1
+        table = torch.randn(shape[3], side, side).to(device, dtype)
+        inputs.append(table.to(torch.promote_types(dtype, torch.float32)))
+    assert_agrees(
+        backend, lambda *x: attend(box, *x, scale=scale, return_lse=lse), inputs, gradients
+    )
+
+
+def draw(backend, seed):
+    """A box, the shape of its inputs, whether it has a bias, and its scale."""
+    rng = random.Random(f"{backend} {seed}")
+    slow = backend == "triton" and not GPU
+    if seed % 3 < 2:
+        box = Box(rng.choice([1, 3, 5, 7, 9, 15]), True, 0, rng.choice([1, 1, 2, 3, 4]))
+        box = box._replace(dilation=min(box.dilation, 2)) if slow else box
+    else:
+        window = rng.choice([1, 2, 4, 7, 8, 12, 16])
+        box = Box(window, False, rng.randrange(window))
+    sides = [rng.randint(1, 14 if slow else 27) for _ in range(2)]
+    if backend == "natten":  # within what it accepts
+        window = rng.choice([3, 5, 7])
+        box = Box(window, box.sliding, 0, box.dilation)
+        sides = [window * box.dilation + (side % 6 if box.sliding else window) for side in sides]
+    batch, heads = rng.choice([(1, 1), (1, 2), (2, 1)] + [(2, 3)] * (not slow))
+    size = rng.choice([1, 7, 10, 16, 30, 32, 45, 64])
+    return box, (batch, *sides, heads, size), rng.random() < 0.7, rng.choice([None, None, 0.11])
+
+
+@pytest.mark.parametrize(
+    ("backend", "seed"), [(name, seed) for name, count in DRAWS.items() for seed in range(count)]
+)
+def test_random_calls(backend, seed, device):
+    box, shape, biased, scale = draw(backend, seed)
+    choices = dtypes(backend)
+    dtype = choices[(seed % 3 + seed // 3) % len(choices)]  # each kind of box meets each type
+    assert_box_agrees(backend, device, box, shape, dtype, biased, scale)
+
+
+@pytest.mark.parametrize("size", [30, 10, 45])
+@pytest.mark.parametrize("backend", OURS + PEERS)
+def test_heads_of_unaligned_sizes(backend, size, device):
+    assert_box_agrees(backend, device, Box(5, True), (1, 7, 8, 2, size), torch.float32)
+
+
+@pytest.mark.parametrize("dilation", [1, 4])
+@pytest.mark.parametrize("sides", [(1, 1), (7, 9), (5, 40)], ids=str)
+@pytest.mark.parametrize("backend", OURS)
+def test_a_window_larger_than_the_map(backend, sides, dilation, device):
+    assert_box_agrees(backend, device, Box(15, True, 0, dilation), (1, *sides, 1, 8), torch.float32)
+
+
+@pytest.mark.parametrize("backend", PEERS)
+def test_attention_to_another_map(backend, device):
+    device = place(backend, device)
+    q, (k, v) = torch.randn(2, 9, 7, 2, 30).to(device), torch.randn(2, 2, 4, 4, 2, 30).to(device)
+    assert_agrees(backend, full_attention, [q, k, v], gradients=device.type == "cuda")
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_each_input_keeps_its_own_strides(backend, device):
+    device = place(backend, device)
+    q = torch.randn(1, 6, 9, 3, 2, 10, device=device)[:, :, :, 1]
+    k = torch.randn(10, 2, 9, 6, 1, device=device).permute(4, 3, 2, 1, 0)
+    v = torch.randn(1, 1, 9, 2, 10, device=device).expand(1, 6, 9, 2, 10)
+    assert_agrees(backend, lambda *x: sliding_attention(*x, 5), [q, k, v])
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_an_empty_batch(backend, device):
+    device = place(backend, device)
+    q = torch.zeros(0, 6, 9, 2, 10, device=device, requires_grad=True)
+    bias = torch.ones(2, 9, 9, device=device, requires_grad=True)
+    with attnzoo.use_backend(backend):
+        out, lse = sliding_attention(q, q, q, 5, bias=bias, return_lse=True)
+    out.sum().backward()
+    assert out.shape == q.grad.shape == q.shape and lse.shape == q.shape[:4]
+    assert not bias.grad.any()
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_huge_logits_do_not_leak_through_a_mask(backend, device):
+    device = place(backend, device)
+    q, k, v = torch.randn(3, 1, 9, 10, 1, 16, device=device)
+    with attnzoo.use_backend(backend):
+        found = window_attention(30 * q, 30 * k, v, 4, 2)
+    with attnzoo.use_backend("reference"):
+        torch.testing.assert_close(
+            found, window_attention(30 * q, 30 * k, v, 4, 2), atol=2e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("backend", OURS + PEERS)
+def test_training_after_inference_mode(backend, device):
+    device = place(backend, device)
+    if backend in ("natten", "flex") and device.type == "cpu":
+        pytest.skip("no backward pass on a CPU")
+    q = torch.randn(1, 11, 6, 1, 16, device=device)
+    with attnzoo.use_backend(backend), torch.inference_mode():
+        sliding_attention(q, q, q, 3)
+    assert_agrees(backend, lambda x: sliding_attention(x, x, x, 3), [q])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but not reserved")
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("backend", ["cpu", "portable"] + ["triton"] * (not GPU))
+def test_offsets_beyond_2_to_the_31(backend, axis):
+    """The last image, or row, starts 2³¹ elements in. The pages between are never touched."""
+    place(backend, torch.device("cpu"))
+    shape, strides = (3, 3, 5, 1, 16), [240, 80, 16, 16, 1]
+    strides[axis] = 2**30 + 1024
+    no_reserve = 0x4000
+    memory = mmap.mmap(-1, 4 * (2**31 + 4096), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    x = torch.frombuffer(memory, dtype=torch.float32).as_strided(shape, strides)
+    x.copy_(torch.randn(shape))
+    assert_agrees(backend, lambda x: sliding_attention(x, x, x, 3), [x])
+
+
+@pytest.mark.skipif(
+    not GPU or torch.cuda.mem_get_info()[0] < 45e9, reason="needs a GPU with 45 GB free"
+)
+def test_more_than_2_to_the_31_elements(device):
+    x = torch.randn(1, 4104, 4096, 4, 32, device=device, dtype=torch.float16, requires_grad=True)
+    assert x.numel() > 2**31
+
+    def last_corner(x):
+        out = sliding_attention(x, x, x, 5, scale=0.05)[:, -8:, -8:]
+        return out, torch.autograd.grad(out.float().square().sum(), x)[0][:, -8:, -8:]
+
+    found = last_corner(x)
+    with attnzoo.use_backend("reference"):
+        wanted = last_corner(x[:, -16:, -16:].detach().double().requires_grad_())
+    assert max(map(attnzoo.symmetry.relative_error, found, wanted)) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_flex_lists_exactly_the_blocks_that_attend(seed):
+    """Only a compiled kernel reads the lists, so they are checked against the mask here."""
+    box, (_, height, width, *_), *_ = draw("flex", seed)
+    layout = Layout.of(box, height, width, (4, 8))
+    mask = layout.block_mask(torch.device("cpu"))
+    token = torch.arange(mask.seq_lengths[0])
+    seen = mask.mask_mod(None, None, token[:, None], token)
+
+    pixel = torch.arange(1, height * width + 1).view(1, height, width, 1, 1)
+    real = layout.order(pixel).flatten() > 0
+    place_of = layout.restore(token.view(1, 1, -1, 1)).flatten()
+    rows, columns = (_pairs(box, side, "cpu")[0] for side in (height, width))
+    assert torch.equal(seen[place_of][:, place_of], torch.kron(rows, columns))
+    assert not seen[real][:, ~real].any()
+
+    def listed(prefix):
+        counts, indices = (getattr(mask, f"{prefix}_{x}")[0, 0] for x in ("num_blocks", "indices"))
+        used = torch.arange(indices.shape[1]) < counts[:, None]
+        return (F.one_hot(indices.long(), len(counts)) * used[..., None]).sum(1)
+
+    masked, whole = listed("kv"), listed("full_kv")
+    assert torch.equal(listed("q"), masked.T) and torch.equal(listed("full_q"), whole.T)
+    assert (masked + whole).max() == 1
+    visited = torch.kron(masked, torch.ones(32, 32)).bool() & seen
+    visited |= torch.kron(whole, torch.ones(32, 32)).bool()
+    assert torch.equal(visited[real], seen[real])
+    assert mask.kv_indices.shape[3] <= 9 * 5  # however large the map
+
+
+@pytest.mark.parametrize(
+    ("backend", "box", "sides", "change", "reason"),
+    [
+        ("natten", Box(3, True), (6, 6), "bias", "no relative bias"),
+        ("natten", Box(3, True), (1, 6), None, "at least 2 keys"),
+        ("natten", Box(5, True, 0, 2), (7, 12), None, "sub-grids differ"),
+        ("natten", Box(4, False, 2), (8, 8), None, "can't be shifted"),
+        ("natten", Box(3, True), (6, 6), "gradient", "no backward pass"),
+        ("flex", Box(3, True), (6, 6), "gradient", "no backward pass"),
+        ("flex", Box(3, True), (6, 6), "double", "no kernel for torch.float64"),
+        ("flex", Box(3, True), (200, 200), None, "stores every logit"),
+    ],
+)
+def test_a_refusal_says_why(backend, box, sides, change, reason):
+    place(backend, torch.device("cpu"))
+    q = torch.zeros(1, *sides, 1, 8, requires_grad=change == "gradient")
+    q = q.double() if change == "double" else q
+    bias = torch.zeros(1, 5, 5) if change == "bias" else None
+    with attnzoo.use_backend(backend), pytest.raises(RuntimeError, match=f"{backend}.*{reason}"):
+        attend(box, q, q, q, bias)
+
+
+def test_natten_without_its_compiled_part_is_not_offered_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("natten"), "HAS_LIBNATTEN", False)
+    assert "compiled part" in dispatch._why_unavailable("natten", torch.device("cuda"))
+
+
+@pytest.fixture
+def xformers_stand_in(monkeypatch):
+    """Our xformers backend over an empty package, since the real one can't attend on a CPU."""
+    package = ModuleType("xformers")
+    package.__version__, package.ops = "0.0.36", ModuleType("xformers.ops")
+    monkeypatch.setitem(sys.modules, "xformers", package)
+    monkeypatch.setitem(sys.modules, "xformers.ops", package.ops)
+    spec = importlib.util.find_spec("attnzoo.ops.backends.xformers")
+    backend = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(backend)
+    monkeypatch.setattr(dispatch.backends, "xformers", backend, raising=False)
+    monkeypatch.setitem(dispatch._import_errors, "xformers", None)
+    return backend
+
+
+def test_xformers_without_mslk_is_not_offered(xformers_stand_in):
+    assert "mslk" in xformers_stand_in.why_unavailable(torch.device("cuda"))
+    assert "only for a GPU" in xformers_stand_in.why_unavailable(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_tiles_that_xformers_is_given(seed, xformers_stand_in, monkeypatch):
+    def memory_efficient_attention(q, k, v, bias, scale):
+        assert bias.shape == (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        assert all(stride % 8 == 0 for x in (q, k, v, bias) for stride in x.stride()[:-1])
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2)
+
+    xformers_stand_in.xformers.ops.memory_efficient_attention = memory_efficient_attention
+    monkeypatch.setattr(xformers_stand_in, "why_unavailable", lambda device: None)
+    monkeypatch.setattr(xformers_stand_in, "MAX_BATCH", 5)
+    box, shape, biased, scale = draw("xformers", seed)
+    assert_box_agrees("xformers", torch.device("cpu"), box, shape, torch.float32, biased, scale)
+
+
+def test_the_default_is_our_own_kernel(device):
+    q = torch.zeros(1, 4, 4, 1, 8, device=device)
+    with attnzoo.record_backends() as used:
+        sliding_attention(q, q, q, 3)
+    assert used == {"triton" if GPU else "cpu"}
+    with pytest.raises(ValueError, match="did you mean 'natten'"):
+        attnzoo.use_backend("naten")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.zeros(1, 4, 4, 8)}, r"\(B, H, W, heads, head_dim\)"),
+        ({"q": torch.zeros(1, 4, 5, 1, 8)}, "one shape"),
+        ({"v": torch.zeros(1, 4, 4, 1, 8).double()}, "one float type"),
+        ({"bias": torch.zeros(1, 3, 3)}, r"bias must be \(1, 5, 5\)"),
+        ({"window_size": 4}, "odd size"),
+    ],
+)
+def test_a_bad_call_is_named(change, message):
+    arguments = dict.fromkeys("qkv", torch.zeros(1, 4, 4, 1, 8)) | {"window_size": 3}
+    with pytest.raises(ValueError, match=message):
+        sliding_attention(**arguments | change)

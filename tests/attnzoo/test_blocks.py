@@ -1,0 +1,139 @@
+"""The contract, the definitions that the blocks are built to, and their awkward inputs."""
+
+import pytest
+import torch
+
+import attnzoo
+from attnzoo.symmetry import relative_error
+from attnzoo.testing import check_block, perturb
+from restorers.evaluation.cost import peak_memory
+
+NAMES = attnzoo.names()
+VARIANTS = [
+    ("global", {"position": "none", "dim": 45, "num_heads": 1}),
+    ("window", {"window_size": 7, "shift": 3, "dim": 20, "num_heads": 2}),
+    ("sliding", {"window_size": 5, "dilation": 4, "rel_pos_bias": False}),
+    ("adaptive", {"window_size": 3, "offset_kernel": 5, "dim": 3, "num_heads": 3}),
+    ("tea", {"adaptive": False, "grid": 3, "dim": 60}),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_contract(name, device):
+    check_block(name, device=device)
+
+
+@pytest.mark.parametrize(("name", "options"), VARIANTS)
+def test_the_contract_with_other_options(name, options, device):
+    check_block(name, device=device, compiled=False, **options)
+
+
+def test_inductor_gives_the_eager_result(device):
+    block = perturb(attnzoo.build("sliding", dim=20, num_heads=2, window_size=5)).to(device)
+    x = torch.randn(2, 7, 9, 20, device=device, requires_grad=True)
+    results = []
+    for call in (block, torch.compile(block, fullgraph=True, dynamic=False)):
+        y = call(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *block.parameters()])])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_fast_path_of_a_block_gives_its_definition(name, device):
+    block = perturb(attnzoo.build_at(name, 60, layer_index=1)).to(device)
+    x = torch.randn(2, 11, 18, 60, device=device)
+
+    def results(x):
+        y = block(x.requires_grad_())
+        return y, *torch.autograd.grad(y.square().sum(), [x, *block.parameters()])
+
+    fast = results(x)
+    block.double()
+    with attnzoo.use_backend("reference"):
+        wanted = results(x.double())
+    assert max(map(relative_error, fast, wanted)) < 1e-4
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_wrong_layout_is_named(name):
+    block = attnzoo.build(name, dim=8)
+    with pytest.raises(ValueError, match=r"expects \(B, H, W, 8\).*permute\(0, 2, 3, 1\)"):
+        block(torch.zeros(1, 8, 5, 6))
+    for size in (None, (5, 5)):
+        with pytest.raises(ValueError, match=r"size=\(H, W\)"):
+            block(torch.zeros(1, 30, 8), size=size)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_memory_is_linear_in_the_pixels(name, device):
+    block = attnzoo.build(name, dim=32).to(device)
+
+    def peak(side):
+        x = torch.randn(1, side, side, 32, device=device, requires_grad=True)
+        block(x).sum().backward()
+        return peak_memory(lambda: block(x).sum().backward(), device)
+
+    assert peak(64) < 4.5 * peak(32)
+
+
+@pytest.mark.parametrize("backend", attnzoo.ops.dispatch.BACKENDS)
+def test_macs_are_one_number_under_every_backend(backend):
+    block = attnzoo.build("tea", dim=180)
+    with attnzoo.use_backend(backend):
+        assert block.macs(64, 64) == 899_481_600
+        assert attnzoo.macs(block.to("meta"), torch.empty(1, 64, 64, 180, device="meta")) == (
+            899_481_600
+        )
+
+
+def _with_weights_of(source, name, **options):
+    block = attnzoo.build(name, dim=source.dim, **options)
+    block.load_state_dict(source.state_dict(), strict=False)
+    return block
+
+
+@pytest.mark.parametrize("name", ["adaptive", "tea"])
+def test_a_new_block_computes_what_sliding_does(name):
+    sliding, x = perturb(attnzoo.build("sliding", dim=24)), torch.randn(1, 17, 20, 24)
+    torch.testing.assert_close(_with_weights_of(sliding, name)(x), sliding(x))
+
+
+def test_a_window_larger_than_the_map_is_global_attention():
+    sliding = perturb(attnzoo.build("sliding", dim=24, rel_pos_bias=False))
+    x = torch.randn(2, 7, 9, 24)
+    torch.testing.assert_close(sliding(x), _with_weights_of(sliding, "global", position="none")(x))
+
+
+def test_global_is_torchs_multi_head_attention():
+    block = perturb(attnzoo.build("global", dim=30, num_heads=3, position="none"))
+    theirs = torch.nn.MultiheadAttention(30, 3, batch_first=True)
+    theirs.in_proj_weight, theirs.in_proj_bias = block.qkv.weight, block.qkv.bias
+    theirs.out_proj = block.proj
+    tokens = torch.randn(2, 35, 30)
+    torch.testing.assert_close(block(tokens, size=(5, 7)), theirs(tokens, tokens, tokens)[0])
+
+
+@pytest.mark.parametrize(("window", "shift"), [(8, 0), (8, 4), (7, 3), (4, 1)])
+def test_window_is_timms_swin_attention(window, shift):
+    swin = pytest.importorskip("timm.models.swin_transformer")
+    size, side = (2 * window, 3 * window), 2 * window - 1
+    theirs = perturb(swin.SwinTransformerBlock(30, size, 3, window_size=window, shift_size=shift))
+    state = theirs.attn.state_dict()
+    state["bias"] = state.pop("relative_position_bias_table").T.reshape(3, side, side)
+    block = attnzoo.build("window", dim=30, num_heads=3, window_size=window, shift=shift)
+    block.load_state_dict(state)
+    x = torch.randn(2, *size, 30)
+    torch.testing.assert_close(block(x), theirs._attn(x))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+@pytest.mark.parametrize(("window", "dilation"), [(15, 1), (5, 3)])
+def test_sliding_is_nattens_neighborhood_attention(window, dilation):
+    natten = pytest.importorskip("natten")
+    theirs = perturb(natten.NeighborhoodAttention2D(64, 2, window, dilation=dilation))
+    options = {"window_size": window, "dilation": dilation, "rel_pos_bias": False}
+    block = attnzoo.build("sliding", dim=64, **options)
+    block.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 17, 22, 64)
+    with torch.no_grad():
+        torch.testing.assert_close(block(x), theirs(x))

@@ -1,0 +1,62 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnzoo
+from attnzoo.symmetry import FLIPS, TURNS, Transform, equivariance_error, shifts
+from attnzoo.testing import perturb
+
+
+def _errors(name, margin, **options):
+    """For every shift up to 8, on noise, with every weight and offset at random."""
+    block = perturb(attnzoo.build(name, dim=8, **options), 3).double()
+    x = torch.randn(1, 2 * margin + 16, 2 * margin + 16, 8, dtype=torch.float64)
+    return {move.shift: equivariance_error(block, x, move, margin=margin) for move in shifts(8)}
+
+
+@pytest.mark.parametrize(
+    ("name", "margin", "options"),
+    [
+        ("sliding", 7, {}),
+        ("sliding", 6, {"window_size": 5, "dilation": 3}),
+        ("adaptive", 7, {"window_size": 7}),  # 3 for the window, 4 for offsets of up to 3
+    ],
+)
+def test_every_shift_commutes_away_from_the_border(name, margin, options):
+    assert max(_errors(name, margin, **options).values()) < 1e-12
+
+
+def test_the_offsets_of_that_test_move_the_keys():
+    block, x = perturb(attnzoo.build("adaptive", dim=8, window_size=7), 3), torch.randn(1, 9, 9, 8)
+    moved = block(x)
+    for weight in block.offsets.parameters():
+        torch.nn.init.zeros_(weight)
+    assert attnzoo.symmetry.relative_error(moved, block(x)) > 0.1
+
+
+def test_window_commutes_only_with_multiples_of_its_size():
+    errors = _errors("window", 8)
+    exact = {shift for shift, error in errors.items() if error < 1e-12}
+    assert exact == {(0, 8), (8, 0), (8, 8)}
+    assert all(error > 0.1 for shift, error in errors.items() if shift not in exact)
+
+
+def test_the_error_is_relative():
+    x = torch.tensor([3.0, 4.0]).view(1, 1, 2, 1)
+    keep_left = torch.tensor([1.0, 0.0]).view(1, 1, 2, 1).mul
+    assert equivariance_error(keep_left, x, Transform(flip=True)) == pytest.approx(5 / 3)
+
+
+@pytest.mark.parametrize("move", [*TURNS, *FLIPS, Transform((2, -3))], ids=str)
+def test_an_enlarged_image_moves_by_its_scale(move):
+    def enlarge(image):
+        return F.interpolate(image, scale_factor=3, mode="bilinear")
+
+    image = torch.rand(1, 3, 9, 12, dtype=torch.float64)
+    assert not torch.equal(move(image, (2, 3)), image)
+    assert equivariance_error(enlarge, image, move, margin=1, axes=(2, 3)) < 1e-12
+
+
+def test_a_margin_that_leaves_nothing_is_refused():
+    with pytest.raises(ValueError, match="leave none"):
+        equivariance_error(torch.neg, torch.ones(1, 8, 8, 1), Transform((2, 0)), margin=3)
