@@ -92,6 +92,7 @@ def measure(benchmark, case):
             call()  # compiles
         synchronize(DEVICE)
         if benchmark.disabled:
+            benchmark(lambda: None)  # or it warns that it went unused
             return
         start = time.perf_counter()
         peak = peak_memory(call, DEVICE)  # still eager: a replay would allocate nothing

@@ -116,7 +116,7 @@ class SwinIR(Restorer):
         if image_skip:
             with torch.no_grad():
                 for parameter in self.upsampler.last.parameters():
-                    parameter *= 0.01
+                    parameter.mul_(0.01)
 
     def restore(self, image: Tensor) -> Tensor:
         padding = aligned(self.dim, image)
