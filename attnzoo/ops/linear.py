@@ -12,6 +12,13 @@ from .padding import Padding
 
 
 @operator()
+def layer_norm(x: Tensor, norm: nn.Module, dim: int) -> Tensor:
+    """norm(x) on the first `dim` channels."""
+    padding = Padding(dim, x.shape[-1])
+    return padding.pad(norm(padding.crop(x)).to(x.dtype))
+
+
+@operator()
 def norm_linear(
     x: Tensor, norm: nn.Module | None, linear: nn.Module, dim: int, padding: Padding
 ) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .dispatch import operator
+
+
+@operator()
+def pack(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch.stack([q, k, v], 3)
+
 
 class _Unpack(torch.autograd.Function):
     generate_vmap_rule = True
@@ -24,7 +31,7 @@ class _Unpack(torch.autograd.Function):
             parts = zip(grads, packed.unbind(3), strict=True)
             if all(grad.is_set_to(part) for grad, part in parts):
                 return packed
-        return torch.stack(grads, 3)
+        return pack(*grads)
 
 
 def unpack_qkv(qkv: Tensor) -> tuple[Tensor, ...]:

@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.blocks import add_attention
 from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops import depthwise_conv
-from attnzoo.ops.linear import is_plain, linear_add, mlp, norm_linear
-from attnzoo.ops.padding import Padding, aligned
-from attnzoo.ops.precision import no_autocast
+from attnzoo.ops.linear import linear_add, mlp, norm_linear
+from attnzoo.ops.padding import aligned
 from attnzoo.registry import Spec
 
 
@@ -79,37 +77,3 @@ def each_layer(attention: Spec | Iterable[Spec], count: int) -> list[Spec]:
 
 def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
-
-
-def convolve(x: Tensor, conv: Any, width: int | None = None) -> Tensor:
-    """`conv` on a channels-last map, with zero channels up to `width` in the result."""
-    inputs = Padding(conv.in_channels, x.shape[-1])
-    outputs = Padding(conv.out_channels, width or conv.out_channels)
-    if not is_plain(conv, nn.Conv2d):
-        return outputs.pad(conv(inputs.crop(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
-    weight, bias = conv.weight, conv.bias
-    more_inputs, more_outputs = inputs.padded - inputs.size, outputs.padded - outputs.size
-    if more_inputs or more_outputs:
-        weight = F.pad(weight, (0, 0, 0, 0, 0, more_inputs, 0, more_outputs))
-        bias = None if bias is None else outputs.pad(bias)
-    y = F.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=conv.padding)
-    return y.permute(0, 2, 3, 1)
-
-
-def convolve_unrounded(x: Tensor, conv: nn.Conv2d, width: int | None = None) -> Tensor:
-    """For a convolution that touches the image, which stays out of mixed precision."""
-    with no_autocast(x):
-        return convolve(x.to(conv.weight.dtype), conv, width)
-
-
-def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    """`F.pixel_shuffle` for a channels-last map."""
-    batch, height, width, channels = x.shape
-    parts = x.unflatten(3, (channels // factor**2, factor, factor)).permute(0, 1, 4, 2, 5, 3)
-    return parts.reshape(batch, height * factor, width * factor, channels // factor**2)
-
-
-def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    """The inverse of `pixel_shuffle`."""
-    parts = x.unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
-    return parts.permute(0, 1, 3, 5, 2, 4).flatten(3)

@@ -6,20 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive
+from attnzoo.ops.conv import Output, convolve
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import (
-    GatedFeedForward,
-    Layer,
-    conv3x3,
-    convolve,
-    convolve_unrounded,
-    each_layer,
-    pixel_shuffle,
-    pixel_unshuffle,
-)
+from .layers import GatedFeedForward, Layer, conv3x3, each_layer
 
 
 class Restormer(Restorer):
@@ -72,11 +64,19 @@ class Restormer(Restorer):
 
     def restore(self, image: Tensor) -> Tensor:
         pixels = image.permute(0, 2, 3, 1).contiguous()
-        x = self.encoders[0](convolve_unrounded(pixels, self.first).to(compute_dtype(image)))
+        x = convolve(pixels, self.first, Output(unrounded=True))
+        x = self.encoders[0](x.to(compute_dtype(image)))
         skips = []
         for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
             skips.append(x)
-            x = encoder(pixel_unshuffle(convolve(x, down), 2))
+            x = encoder(_pixel_unshuffle(convolve(x, down, Output())))
         for up, merge, decoder in zip(self.ups, self.merges, self.decoders, strict=True):
-            x = decoder(merge(torch.cat([pixel_shuffle(convolve(x, up), 2), skips.pop()], -1)))
-        return image + convolve_unrounded(self.refinement(x), self.last).permute(0, 3, 1, 2)
+            x = decoder(merge(torch.cat([convolve(x, up, Output(shuffle=2)), skips.pop()], -1)))
+        residual = convolve(self.refinement(x), self.last, Output(unrounded=True))
+        return image + residual.permute(0, 3, 1, 2)
+
+
+def _pixel_unshuffle(x: Tensor) -> Tensor:
+    """`F.pixel_unshuffle` by 2, for a channels-last map."""
+    parts = x.unflatten(2, (x.shape[2] // 2, 2)).unflatten(1, (x.shape[1] // 2, 2))
+    return parts.permute(0, 1, 3, 5, 2, 4).flatten(3)

@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive
-from attnzoo.ops.padding import Padding, aligned
+from attnzoo.ops.conv import Output, convolve
+from attnzoo.ops.linear import layer_norm
+from attnzoo.ops.padding import aligned
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 
 from .base import Restorer
-from .layers import MLP, GatedFeedForward, Layer, conv3x3, convolve, convolve_unrounded, each_layer, pixel_shuffle
+from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
 FEED_FORWARDS = {"mlp": MLP, "gated": GatedFeedForward}
@@ -28,7 +30,7 @@ class Group(nn.Module):
         self.conv = conv3x3(dim, dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + convolve(self.layers(x), self.conv, x.shape[-1])
+        return convolve(self.layers(x), self.conv, Output(x.shape[-1], residual=x))
 
 
 class DirectUpsampler(nn.Module):
@@ -40,7 +42,7 @@ class DirectUpsampler(nn.Module):
         self.last = conv3x3(dim, channels * scale**2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return pixel_shuffle(convolve_unrounded(x, self.last), self.scale)
+        return convolve(x, self.last, Output(shuffle=self.scale, unrounded=True))
 
 
 class ClassicalUpsampler(nn.Module):
@@ -58,10 +60,10 @@ class ClassicalUpsampler(nn.Module):
         self.last = conv3x3(self.FEATURES, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.leaky_relu(convolve(x, self.first))
+        x = F.leaky_relu(convolve(x, self.first, Output()))
         for conv, factor in zip(self.stages, self.factors, strict=True):
-            x = pixel_shuffle(convolve(x, conv), factor)
-        return convolve_unrounded(x, self.last)
+            x = convolve(x, conv, Output(shuffle=factor))
+        return convolve(x, self.last, Output(unrounded=True))
 
 
 UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler]] = {
@@ -119,17 +121,14 @@ class SwinIR(Restorer):
                     parameter.mul_(0.01)
 
     def restore(self, image: Tensor) -> Tensor:
-        padding = aligned(self.dim, image)
+        width = aligned(self.dim, image).padded
         centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
-        shallow = convolve_unrounded(centred, self.first, padding.padded).to(compute_dtype(image))
-        deep = self.groups(_normalise(shallow, self.first_norm, padding))
-        deep = convolve(_normalise(deep, self.last_norm, padding), self.last, padding.padded)
-        restored = self.upsampler(shallow + deep)
+        shallow = convolve(centred, self.first, Output(width, unrounded=True))
+        shallow = shallow.to(compute_dtype(image))
+        deep = self.groups(layer_norm(shallow, self.first_norm, self.dim))
+        deep = layer_norm(deep, self.last_norm, self.dim)
+        restored = self.upsampler(convolve(deep, self.last, Output(width, residual=shallow)))
         if not self.image_skip:
             return (restored + self.mean).permute(0, 3, 1, 2)
         enlarged = F.interpolate(image, scale_factor=self.scale, mode="bilinear")
         return enlarged + restored.permute(0, 3, 1, 2)
-
-
-def _normalise(x: Tensor, norm: nn.Module, padding: Padding) -> Tensor:
-    return padding.pad(norm(padding.crop(x)).to(x.dtype))

@@ -9,8 +9,10 @@ from attnzoo import use_backend
 from attnzoo.ops.attention import box_attention
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import channel_attention
+from attnzoo.ops.conv import Output, convolve
 from attnzoo.ops.depthwise import depthwise_conv
-from attnzoo.ops.linear import linear_add, mlp, norm_linear
+from attnzoo.ops.linear import layer_norm, linear_add, mlp, norm_linear
+from attnzoo.ops.packing import pack
 from attnzoo.ops.padding import Padding
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
 from attnzoo.ops.resample import resample_pair
@@ -80,7 +82,7 @@ def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype,
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("shape", "grid"), [((2, 9, 14, 2, 12), 4), ((1, 2, 7, 1, 80), 5)])
+@pytest.mark.parametrize(("shape", "grid"), [((2, 9, 14, 2, 12), 4), ((1, 2, 7, 1, 40), 5)])
 def test_pooled_branch(shape, grid, dtype, randn):
     qkv, box = randn(*shape[:3], 3, *shape[3:], dtype=dtype), Box(3, True)
     assert_agrees(downsampled_attention, lambda f, x: f(*x.unbind(3), 0.3, grid), [qkv], dtype)
@@ -129,21 +131,21 @@ def test_channel_attention(size, padded, dtype, randn):
     assert_agrees(channel_attention, call, [randn(2, 17, 19, 3, 2, size, dtype=dtype), randn(2)], dtype)
 
 
-class Sublayers(nn.Module):
-    def __init__(self, dim, stream, hidden, bias):
-        super().__init__()
-        self.dim, self.stream, self.hidden = dim, Padding(dim, stream), hidden
-        self.norm = nn.LayerNorm(dim, bias=bias)
-        self.up = nn.Linear(dim, 2 * hidden.size, bias=bias)
-        self.down = nn.Linear(2 * hidden.size, dim, bias=bias)
+class Holder(nn.ModuleDict):
+    def forward(self, call, *args):
+        return call(*args, *self.values())
 
-    def forward(self, f, operator, x):
-        x = self.stream.pad(x)
-        if operator is mlp:
-            return f(x, self.norm, self.up, self.down, self.dim, self.hidden)
-        expand, contract = (f, linear_add) if operator is norm_linear else (norm_linear, f)
-        hidden, x = expand(x, self.norm, self.up, self.dim, self.hidden)
-        return contract(hidden, self.hidden, operator is linear_add, self.down, x)
+
+def assert_agrees_on_modules(operator, call, x, modules, randn):
+    """`assert_agrees` for `call(function, x, *modules)`, with random weights in the modules."""
+    holder = Holder({str(index): module for index, module in enumerate(modules)})
+    weights = {name: randn(*p.shape) * p[0].numel() ** -0.5 for name, p in holder.named_parameters()}
+
+    def with_weights(f, x, *values):
+        with use_backend("reference" if x.dtype == torch.float64 else "triton"):
+            return functional_call(holder, dict(zip(weights, values, strict=True)), (call, f, x))
+
+    assert_agrees(operator, with_weights, [x, *weights.values()], x.dtype)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -153,12 +155,42 @@ class Sublayers(nn.Module):
     [(180, 192, Padding(127, 128), True), (21, 21, Padding(10, 16), False)],
 )
 def test_linear_layers(dim, stream, hidden, bias, operator, dtype, randn):
-    module = Sublayers(dim, stream, hidden, bias)
-    names = [name for name, _ in module.named_parameters()]
-    weights = [randn(*p.shape) * (p.shape[-1] ** -0.5 if p.ndim > 1 else 1) for p in module.parameters()]
+    def call(f, x, norm, up, down):
+        x = Padding(dim, stream).pad(x)
+        if operator is mlp:
+            return f(x, norm, up, down, dim, hidden)
+        expand, contract = (f, linear_add) if operator is norm_linear else (norm_linear, f)
+        expanded, x = expand(x, norm, up, dim, hidden)
+        return contract(expanded, hidden, operator is linear_add, down, x)
 
-    def call(f, x, *weights):
-        with use_backend("reference" if x.dtype == torch.float64 else "triton"):
-            return functional_call(module, dict(zip(names, weights, strict=True)), (f, operator, x))
+    up, down = nn.Linear(dim, 2 * hidden.size, bias), nn.Linear(2 * hidden.size, dim, bias)
+    x = 1 + randn(*((4, 131, 67) if GPU else (1, 9, 15)), dim, dtype=dtype)
+    assert_agrees_on_modules(operator, call, x, [nn.LayerNorm(dim, bias=bias), up, down], randn)
 
-    assert_agrees(operator, call, [1 + randn(2, 17, 9, dim, dtype=dtype), *weights], dtype)
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_layer_norm(dtype, randn):
+    def call(f, x, norm):
+        return f(Padding(21, 32).pad(x), norm, 21)
+
+    x = 1 + randn(2, 5, 7, 21, dtype=dtype)
+    assert_agrees_on_modules(layer_norm, call, x, [nn.LayerNorm(21)], randn)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "output"),
+    [(45, Output(48)), (64, Output(shuffle=2)), (27, Output(shuffle=3, unrounded=True))],
+)
+def test_convolution(outputs, output, dtype, randn):
+    def call(f, x, conv):
+        x = Padding(45, 48).pad(x)
+        return f(x, conv, output._replace(residual=x if output.width else None))
+
+    x, conv = randn(2, 9, 11, 45, dtype=dtype), nn.Conv2d(45, outputs, 3, padding=1)
+    assert_agrees_on_modules(convolve, call, x, [conv], randn)
+
+
+def test_packing_strided_maps(randn):
+    parts = randn(2, 5, 7, 3, 2, 35)[:, :, :, 1], randn(2, 5, 7, 2, 35), randn(2, 5, 7, 35, 2).mT
+    assert torch.equal(kernels.pack.run(*parts), pack.__wrapped__(*parts))

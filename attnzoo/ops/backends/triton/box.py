@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,7 +32,10 @@ class _Call:
         self.sizes = (height, width, plan.tiles(height), plan.tiles(width))
         self.grids = batch * box.dilation**2
         self.tiles = self.grids * self.sizes[2] * self.sizes[3]
-        self.stages = 3 if plan.block * q.element_size() <= 128 else 1
+        row_bytes = plan.block * q.element_size()
+        self.stages = 3 if row_bytes <= 128 else 1
+        # Just few enough for three programs to share a multiprocessor.
+        self.registers = 168 if row_bytes <= 64 and q.element_size() == 2 else None
 
     def for_each_tile(self, kernel: Any, *tensors: Tensor | None, **options: Any) -> None:
         options["num_stages"] = 1 if self.plan.span == 1 else self.stages
@@ -76,22 +78,22 @@ def backward(
     call = _Call(q, k, v, bias, box, scale)
     plan = call.plan
     if plan.slots == 1 and not plan.sliding:
-        pair_tensors = (lse, dout, None, dlse, dqkv)
+        pair_tensors = (None, lse, dlse, dout, dqkv)
     else:
-        delta = torch.empty_like(lse)
-        call.for_each_tile(query_gradient, out, lse, dout, dlse, gain, dqkv, delta)
-        call.for_each_tile(key_gradient, lse, dout, delta, gain, dqkv)
+        softmax = lse.new_empty(*lse.shape, 2)
+        call.for_each_tile(query_gradient, out, lse, dout, dlse, gain, dqkv, softmax)
+        call.for_each_tile(key_gradient, softmax, dout, gain, dqkv, maxnreg=call.registers)
         if bias is None:
             return None
-        pair_tensors = (lse, dout, delta, None, None)  # type: ignore[assignment]
+        pair_tensors = (softmax, None, None, dout, None)  # type: ignore[assignment]
 
     tune = dict(TUNE.get("pair_gradient", {}))
-    waves = tune.pop("waves", 3 if plan.slots == 1 else 12)
-    splits = splits_for(q, plan.heads * plan.span**2, waves, cdiv(call.tiles, 2))
+    waves = tune.pop("waves", 2 if plan.slots == 1 else 9)
+    splits = splits_for(q, plan.heads * plan.span**2, waves, cdiv(call.tiles, tune.pop("least", 4)))
     programs = plan.heads * plan.slots**2 * splits
     partial = lse.new_empty(programs, 16, 16)
     arguments = (*call.inputs, *pair_tensors, partial, *call.sizes, scale, call.grids, splits, plan)
-    launch(pair_gradient, (programs,), *arguments, **{"num_stages": call.stages} | tune)
+    launch(pair_gradient, (programs,), *arguments, **{"num_stages": call.stages, "maxnreg": call.registers if plan.slots > 1 else None} | tune)
     if bias is None:
         return None
     dbias, side = bias.new_empty(bias.shape), bias.shape[-1]

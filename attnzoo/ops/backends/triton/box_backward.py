@@ -6,11 +6,10 @@
 import triton
 import triton.language as tl
 
-from .runtime import LOG2E, dot
+from .runtime import LOG2E, dot, load_rows
 from .tiles import (
     load_statistic,
     load_tile,
-    mask_lines,
     masked_products,
     next_partner,
     partners,
@@ -28,12 +27,18 @@ SIZES = ["H", "W", "rows", "columns"]
 
 @triton.jit
 def _weights(products, bias, lse, scale):
-    """The softmax again, from its log-sum-exp."""
+    """The softmax again, from its log-sum-exp in base 2."""
     if bias is None:
-        weights = tl.exp2(products * (scale * LOG2E) - lse * LOG2E)
+        weights = tl.exp2(products * (scale * LOG2E) - lse)
     else:
-        weights = tl.exp2((products * scale + bias) * LOG2E - lse * LOG2E)
+        weights = tl.exp2((products * scale + bias) * LOG2E - lse)
     return weights
+
+
+@triton.jit
+def _load_softmax(Softmax, origin, tile):
+    first, pixels, valid = tile
+    return tl.split(load_rows(Softmax + (origin + first) * 2, pixels * 2, valid, 0, 2, 2))
 
 
 @triton.jit
@@ -43,10 +48,10 @@ def _gain(Gain):
 
 @triton.jit(do_not_specialize=SIZES)
 def query_gradient(
-    Q, K, V, Bias, Out, Lse, DOut, DLse, Gain, DQKV, Delta, H, W, rows, columns, scale,
+    Q, K, V, Bias, Out, Lse, DOut, DLse, Gain, DQKV, Softmax, H, W, rows, columns, scale,
     P: tl.constexpr,
 ):  # fmt: skip
-    """Writes dq, and `Delta`, the softmax's correction, for the kernels that follow."""
+    """Writes dq, and for the kernels that follow, `Softmax`: each lse in base 2, and its delta."""
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     ty, tx = job // columns % rows, job % columns
     origin, lse_origin, h, w = sub_grid(job // (rows * columns), head, H, W, P)
@@ -56,14 +61,15 @@ def query_gradient(
     q = load_tile(Q, origin, head, own, P.q_spacing, P)
     out = load_tile(Out, origin, head, own, P.heads * P.dim, P)
     dout = load_tile(DOut, origin, head, own, P.heads * P.dim, P)
-    lse = load_statistic(Lse, lse_origin, own)[:, None]
+    lse = load_statistic(Lse, lse_origin, own) * LOG2E
     delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     if DLse is not None:
         delta -= load_statistic(DLse, lse_origin, own)
-    store_statistic(Delta, lse_origin, own, delta)
+    store_statistic(Softmax, lse_origin, own, lse, 2)
+    store_statistic(Softmax + 1, lse_origin, own, delta, 2)
     top, down = partners(ty, h, False, P)
     left, across = partners(tx, w, False, P)
-    seen, lines = spans(y, x, h, w, False, P), mask_lines()
+    box = spans(y, x, h, w, False, P)
 
     dq = tl.zeros([64, P.block], tl.float32)
     ky, kx = top, left
@@ -72,7 +78,7 @@ def query_gradient(
         k = load_tile(K, origin, head, other, P.k_spacing, P)
         v = load_tile(V, origin, head, other, P.v_spacing, P)
         bias = None if Bias is None else tile_bias(Bias, head, y - ky, x - kx, False, P)
-        p = _weights(masked_products(q, k, seen, lines, ky, kx), bias, lse, scale)
+        p = _weights(masked_products(q, k, box, ky, kx), bias, lse[:, None], scale)
         ds = p * (dot(dout, tl.trans(v)) - delta[:, None])
         dq = dot(ds.to(k.dtype), k, dq)
         ky, kx = next_partner(ky, kx, left, across)
@@ -81,7 +87,7 @@ def query_gradient(
 
 @triton.jit(do_not_specialize=SIZES)
 def key_gradient(
-    Q, K, V, Bias, Lse, DOut, Delta, Gain, DQKV, H, W, rows, columns, scale, P: tl.constexpr
+    Q, K, V, Bias, Softmax, DOut, Gain, DQKV, H, W, rows, columns, scale, P: tl.constexpr
 ):
     """Writes dk and dv. A key tile visits the query tiles that see it, so rows are keys here."""
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
@@ -94,7 +100,7 @@ def key_gradient(
     v = load_tile(V, origin, head, own, P.v_spacing, P)
     top, down = partners(ty, h, True, P)
     left, across = partners(tx, w, True, P)
-    seen, lines = spans(y, x, h, w, True, P), mask_lines()
+    box = spans(y, x, h, w, True, P)
 
     dk = tl.zeros([64, P.block], tl.float32)
     dv = tl.zeros([64, P.block], tl.float32)
@@ -103,11 +109,10 @@ def key_gradient(
         other = tokens(qy, qx, y_end, x_end, W, P)
         q = load_tile(Q, origin, head, other, P.q_spacing, P)
         dout = load_tile(DOut, origin, head, other, P.heads * P.dim, P)
-        lse = load_statistic(Lse, lse_origin, other)[None, :]
-        delta = load_statistic(Delta, lse_origin, other)[None, :]
+        lse, delta = _load_softmax(Softmax, lse_origin, other)
         bias = None if Bias is None else tile_bias(Bias, head, qy - y, qx - x, True, P)
-        p = _weights(masked_products(k, q, seen, lines, qy, qx), bias, lse, scale)
-        ds = p * (dot(v, tl.trans(dout)) - delta)
+        p = _weights(masked_products(k, q, box, qy, qx), bias, lse[None, :], scale)
+        ds = p * (dot(v, tl.trans(dout)) - delta[None, :])
         dv = dot(p.to(dout.dtype), dout, dv)
         dk = dot(ds.to(q.dtype), q, dk)
         qy, qx = next_partner(qy, qx, left, across)
@@ -126,27 +131,28 @@ def _tiles_with(slot, side, tiles, P: tl.constexpr):
         beyond = slot >= P.spare_slots + P.span
         count = tl.where(beyond, tl.minimum(P.spare_slots, tiles), tiles - first)
     else:
-        first = tl.maximum(P.span - 1 - slot, 0)
-        count = tiles // P.span * (P.span - tl.abs(P.span - 1 - slot))
+        first = tl.maximum(-slot + P.span - 1, 0)
+        count = tiles // P.span * (P.span - tl.abs(-slot + P.span - 1))
     return first, count
 
 
 @triton.jit
 def _nth_tile(n, slot, first, P: tl.constexpr):
-    if not P.sliding:
-        per_cell = P.span - tl.abs(P.span - 1 - slot)
-        n = n // per_cell * P.span + n % per_cell
+    if not P.sliding and P.span > 1:
+        per_cell = P.span - tl.abs(-slot + P.span - 1)
+        cell = n >> (per_cell - 1) if P.span == 2 else n // per_cell
+        n += cell * (P.span - per_cell)
     return first + n
 
 
 @triton.jit(do_not_specialize=[*SIZES, "grids", "splits"])
 def pair_gradient(
-    Q, K, V, Bias, Lse, DOut, Delta, DLse, DQKV, Partial, H, W, rows, columns, scale, grids, splits,
+    Q, K, V, Bias, Softmax, Lse, DLse, DOut, DQKV, Partial, H, W, rows, columns, scale, grids, splits,
     P: tl.constexpr,
 ):  # fmt: skip
     """Sums the logits' gradient, in registers, over tile pairs in one relative position, a *slot*.
 
-    Where a window is a single tile there is no `Delta`, and this also writes dq, dk and dv.
+    Where a window is a single tile there is no `Softmax`, and this also writes dq, dk and dv.
     """
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     slot_y, slot_x, split = job // P.slots % P.slots, job % P.slots, job // (P.slots * P.slots)
@@ -154,32 +160,48 @@ def pair_gradient(
     top, down = _tiles_with(slot_y, H, rows, P)
     left, across = _tiles_with(slot_x, W, columns, P)
     pairs = grids * down * across
-    share = tl.cdiv(pairs, splits)
+    share = tl.cdiv(grids * rows * columns, splits)
+    Partial += (((head * P.slots + slot_y) * P.slots + slot_x) * splits + split) * 256
+    difference = tl.arange(0, 16)
+    Patch = Partial + difference[None, :] * 16 + difference[:, None]
+    if split * share >= pairs:
+        tl.store(Patch, 0.0)
+        return
     bias = None if Bias is None else tile_bias(Bias, head, -dy, -dx, False, P)
-    lines = mask_lines()
 
     WIDTH: tl.constexpr = P.heads * P.dim
     total = tl.zeros([64, 64], tl.float32)
-    for i in range(split * share, tl.minimum(split * share + share, pairs)):
-        origin, lse_origin, h, w = sub_grid(i // (down * across), head, H, W, P)
-        y, y_end = place(_nth_tile(i // across % down, slot_y, top, P), h, P)
-        x, x_end = place(_nth_tile(i % across, slot_x, left, P), w, P)
+    line, column = split * share // across, split * share % across
+    grid, row = line // down, line % down
+    for _ in range(split * share, tl.minimum(split * share + share, pairs)):
+        origin, lse_origin, h, w = sub_grid(grid, head, H, W, P)
+        y, y_end = place(_nth_tile(row, slot_y, top, P), h, P)
+        x, x_end = place(_nth_tile(column, slot_x, left, P), w, P)
+        # Counting on is much cheaper than dividing.
+        column = tl.where(column + 1 == across, 0, column + 1)
+        row += (column == 0).to(tl.int32)
+        grid, row = grid + (row == down).to(tl.int32), tl.where(row == down, 0, row)
         own = tokens(y, x, y_end, x_end, W, P)
         other = tokens(y + dy, x + dx, y_end, x_end, W, P, True)
         q = load_tile(Q, origin, head, own, P.q_spacing, P)
         dout = load_tile(DOut, origin, head, own, WIDTH, P)
         k = load_tile(K, origin, head, other, P.k_spacing, P)
         v = load_tile(V, origin, head, other, P.v_spacing, P)
-        lse = load_statistic(Lse, lse_origin, own, 1e30)  # no weight for a query off the map
-        products = masked_products(q, k, spans(y, x, h, w, False, P), lines, y + dy, x + dx)
+        if Softmax is None:
+            lse = load_statistic(Lse, lse_origin, own) * LOG2E
+        else:
+            lse, delta = _load_softmax(Softmax, lse_origin, own)
+        lse = tl.where(own[2], lse, 1e30)  # no weight for a query off the map
+        products = masked_products(q, k, spans(y, x, h, w, False, P), y + dy, x + dx)
         p = _weights(products, bias, lse[:, None], scale)
         dp = dot(dout, tl.trans(v))
-        delta = tl.sum(p * dp, 1) if Delta is None else load_statistic(Delta, lse_origin, own)
+        if Softmax is None:
+            delta = tl.sum(p * dp, 1)
         if DLse is not None:
             delta -= load_statistic(DLse, lse_origin, own)
         ds = p * (dp - delta[:, None])
         total += ds
-        if Delta is None:
+        if Softmax is None:
             ds, p = ds.to(q.dtype), p.to(q.dtype)
             store_tile(DQKV, origin, head, own, 3 * WIDTH, P, dot(ds, k) * scale)
             store_tile(DQKV + WIDTH, origin, head, own, 3 * WIDTH, P, dot(tl.trans(ds), q) * scale)
@@ -188,11 +210,11 @@ def pair_gradient(
     if Bias is not None:
         # Sum the diagonals: (query y, key y) to their 15 differences, and x likewise.
         by_axis = total.reshape(8, 8, 8, 8).permute(0, 2, 1, 3).reshape(64, 64)
-        lane, difference = tl.arange(0, 64)[:, None], tl.arange(0, 16)
+        lane = tl.arange(0, 64)[:, None]
         fold = (lane // 8 - lane % 8 + 7 == difference[None, :]).to(tl.float32)
-        folded = dot(tl.trans(dot(by_axis, fold)), fold)
-        Partial += (((head * P.slots + slot_y) * P.slots + slot_x) * splits + split) * 256
-        tl.store(Partial + difference[None, :] * 16 + difference[:, None], folded)
+        PRECISION: tl.constexpr = "tf32x3" if Q.dtype.element_ty == tl.float32 else "tf32"
+        by_x = tl.trans(tl.dot(by_axis, fold, input_precision=PRECISION))
+        tl.store(Patch, tl.dot(by_x, fold, input_precision=PRECISION))
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -8,7 +8,6 @@ from .runtime import LOG2E, dot
 from .tiles import (
     NO_PEAK,
     load_tile,
-    mask_lines,
     masked_products,
     next_partner,
     partners,
@@ -37,7 +36,7 @@ def box_forward(
     q = load_tile(Q, origin, head, own, P.q_spacing, P)
     top, down = partners(ty, h, False, P)
     left, across = partners(tx, w, False, P)
-    seen, lines = spans(y, x, h, w, False, P), mask_lines()
+    box = spans(y, x, h, w, False, P)
 
     unit = scale * LOG2E if Bias is None else LOG2E
     peak = tl.full([64], NO_PEAK, tl.float32)
@@ -48,7 +47,7 @@ def box_forward(
         other = tokens(ky, kx, y_end, x_end, W, P)
         k = load_tile(K, origin, head, other, P.k_spacing, P)
         v = load_tile(V, origin, head, other, P.v_spacing, P)
-        s = masked_products(q, k, seen, lines, ky, kx)
+        s = masked_products(q, k, box, ky, kx)
         if Bias is not None:
             s = s * scale + tile_bias(Bias, head, y - ky, x - kx, False, P)
         new_peak = tl.maximum(peak, tl.max(s, 1) * unit)

@@ -21,7 +21,9 @@ from .runtime import (
     store_rows,
     why_not_dtype,
     why_not_opaque,
+    zeros,
 )
+from .sums import total_of
 
 LARGEST_HEAD = 128
 
@@ -34,15 +36,16 @@ def _gram(
     """One split's share of AᵀB, and in two more rows, of A's and B's squared lengths."""
     head, image = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS).to(tl.int64)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
-    a_squares, b_squares = tl.zeros([32, BLOCK], tl.float32), tl.zeros([32, BLOCK], tl.float32)
-    for start in tl.range(tl.program_id(1) * 32, pixels, tl.num_programs(1) * 32, num_stages=5):
-        pixel = start + tl.arange(0, 32)
+    a_squares, b_squares = zeros(2, 16, BLOCK)
+    # Not pipelined, for the reason given in `dot`.
+    for start in tl.range(tl.program_id(1) * 64, pixels, tl.num_programs(1) * 64, num_stages=1):
+        pixel = start + tl.arange(0, 64)
         row, valid = image * pixels + pixel, pixel < pixels
         a = load_rows(A + head * DIM, row * A_SPACING, valid, 0, DIM, BLOCK)
         b = load_rows(B + head * DIM, row * B_SPACING, valid, 0, DIM, BLOCK)
         total = dot(tl.trans(a), b, total)
-        a_squares += a.to(tl.float32) * a
-        b_squares += b.to(tl.float32) * b
+        a_squares += tl.sum(tl.reshape(a.to(tl.float32) * a, [4, 16, BLOCK]), 0)
+        b_squares += tl.sum(tl.reshape(b.to(tl.float32) * b, [4, 16, BLOCK]), 0)
     Partial += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * (DIM + 2) * DIM
     channel = tl.arange(0, BLOCK)
     store_rows(Partial, channel * DIM, channel < DIM, 0, DIM, total)
@@ -81,10 +84,10 @@ def _launch(kernel: Any, grid: tuple[int, int], x: Tensor, *args: Any) -> None:
 def _sum_products(a: Tensor, b: Tensor) -> Tensor:
     batch, height, width, heads, dim = a.shape
     (a, a_spacing), (b, b_spacing), pixels = pixel_rows(a), pixel_rows(b), height * width
-    splits = splits_for(a, batch * heads, 1 if dim > 64 else 3, cdiv(pixels, 256))
+    splits = splits_for(a, batch * heads, 2 if dim > 64 else 4, cdiv(pixels, 256))
     partial = a.new_empty(splits, batch, heads, dim + 2, dim, dtype=torch.float32)
     _launch(_gram, (batch * heads, splits), a, b, partial, pixels, a_spacing, b_spacing)
-    return partial.sum(0)
+    return total_of(partial)
 
 
 def _mixed(x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Any = None) -> Tensor:

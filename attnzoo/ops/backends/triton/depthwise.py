@@ -13,6 +13,7 @@ from ...dispatch import FastPath
 from ...padding import Padding
 from ...precision import compute_dtype
 from .runtime import (
+    Constants,
     cdiv,
     gelu,
     gelu_slope,
@@ -23,13 +24,15 @@ from .runtime import (
     unpadded,
     why_not_dtype,
     why_not_opaque,
+    zeros,
 )
+from .sums import total_of
 
 TUNE: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     real: int
     size: int
     padded: int
@@ -124,9 +127,8 @@ def _convolve(X, Weight, Bias, DGated, Y, H, W, rows, strips, P: tl.constexpr):
 def _filter_gradient(X, DY, Partial, H, W, rows, strips, P: tl.constexpr):
     """`Partial` is (strips of all images, 10, channels): the nine taps, then the bias."""
     first, x, top, image, job = _strip(H, W, rows, strips, P)
-    zero = tl.zeros([P.columns, P.channels], tl.float32)
-    totals = (zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
-    above, level, end = zero, zero, tl.minimum(top + rows, H)
+    totals, end = zeros(10, P.columns, P.channels), tl.minimum(top + rows, H)
+    above, level = zeros(2, P.columns, P.channels)
     for y in tl.range(top - 1, end + 1, num_stages=P.stages):
         line = _load_line(X, image, y, x, first, H, W, P)
         Row, valid = DY + (image + y + 1) * W * P.width, (y + 1 < end) & (x < W)
@@ -134,7 +136,9 @@ def _filter_gradient(X, DY, Partial, H, W, rows, strips, P: tl.constexpr):
         grads, updated = (below, level, above), ()
         for tap in tl.static_range(9):
             updated += (totals[tap] + grads[tap // 3] * line[tap % 3],)
-        totals, above, level = updated + (totals[9] + below,), level, below
+        totals = updated + (totals[9] + below,)
+        # Triton won't pipeline a loop that hands a value on untouched.
+        above, level = tl.where(y < top, 0.0, level), below
     channel, real = unpadded(first + tl.arange(0, P.channels), P.size, P.padded, P.real)
     for tap in tl.static_range(10):
         entry = Partial + (job.to(tl.int64) * 10 + tap) * P.real + channel
@@ -145,7 +149,7 @@ def _strips(x: Tensor, plan: Plan) -> tuple[int, int, tuple[int, ...]]:
     """How many strips there are, the programs for them, and the sizes that a kernel takes."""
     batch, height, width, _ = x.shape
     jobs, chunks = batch * cdiv(width, plan.columns), cdiv(plan.outputs, plan.channels)
-    rows = cdiv(height, splits_for(x, jobs * chunks, TUNE.get("waves", 16), cdiv(height, 16)))
+    rows = cdiv(height, splits_for(x, jobs * chunks, TUNE.get("waves", 8), cdiv(height, 16)))
     strips = cdiv(height, rows)
     return jobs * strips, jobs * strips * chunks, (height, width, rows, strips)
 
@@ -173,7 +177,7 @@ class _Depthwise(torch.autograd.Function):
         strips, programs, sizes = _strips(x, plan)
         partial = x.new_empty(strips, 10, plan.real, dtype=torch.float32)
         launch(_filter_gradient, (programs,), x, dy, partial, *sizes, plan, num_warps=TUNE.get("warps", 4))
-        total = partial.sum(0)
+        total = total_of(partial)
         dweight, dbias = total[:9].T.reshape(weight.shape), None if bias is None else total[9]
         return _run(dy, weight, None, None, plan), dweight, dbias, None
 
@@ -181,7 +185,7 @@ class _Depthwise(torch.autograd.Function):
 def _depthwise_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
 ) -> Tensor:
-    plan = Plan(len(weight), *padding, x.shape[-1], gated, False, *TUNE.get("tile", (8, 64, 4)))
+    plan = Plan(len(weight), *padding, x.shape[-1], gated, False, *TUNE.get("tile", (8, 64, 6)))
     return _Depthwise.apply(x.to(compute_dtype(x)).contiguous(), weight.contiguous(), bias, plan)
 
 

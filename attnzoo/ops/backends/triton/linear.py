@@ -12,10 +12,11 @@ from ...linear import is_plain
 from ...padding import Padding
 from ...precision import HALF, compute_dtype
 from .matmul import Product, mlp_forward
-from .runtime import why_not_dtype, why_not_opaque
+from .norm import why_not_norm
+from .runtime import why_not_dtype, why_not_opaque, why_not_weights
 from .weights import Parameters, Side
 
-WIDEST_NORM, WIDEST_MLP, WIDEST_INPUT = 512, 256, 4096
+WIDEST_MLP, WIDEST_INPUT = 256, 4096
 
 
 def _parameters(linear: Any, norm: Any = None) -> Parameters:
@@ -78,9 +79,9 @@ class _MLP(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        x, statistics, before, after, *parameters = ctx.saved_tensors
+        x, statistics, slope, hidden, *parameters = ctx.saved_tensors
         first, second = ctx.products
-        dhidden, late = second.backward(Parameters(*parameters[4:]), after, dy, None, before)
+        dhidden, late = second.backward(Parameters(*parameters[4:]), hidden, dy, None, slope)
         dx, early = first.backward(Parameters(*parameters[:4]), x, dhidden, statistics, None, dy)
         return None, None, dx, *early, *late
 
@@ -128,16 +129,9 @@ def _why_not(x: Tensor, norm: Any, linear: Any, inputs: int) -> str | None:
         return "cuBLAS does this product as well"
     if not is_plain(linear, nn.Linear) or linear.in_features != inputs:
         return "the linear layer is customised"
-    if norm is not None:
-        if not is_plain(norm, nn.LayerNorm) or norm.weight is None or norm.weight.shape != (inputs,):
-            return "the norm is customised"
-        if x.dtype != dtype or x.shape[-1] > WIDEST_NORM:
-            return f"the norm's input must be in half precision, and at most {WIDEST_NORM} wide"
-    for tensor in _parameters(linear, norm):
-        plain = type(tensor) in (nn.Parameter, Tensor) and tensor.is_contiguous()
-        if tensor is not None and not (plain and tensor.device == x.device):
-            return "a parameter is not a dense tensor on the input's device"
-    return None
+    if norm is not None and x.dtype != dtype:
+        return "the norm's input is not in half precision"
+    return (None if norm is None else why_not_norm(x, norm, inputs)) or why_not_weights(x, linear)
 
 
 def _why_not_mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding) -> str | None:

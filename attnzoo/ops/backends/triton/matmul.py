@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from . import matmul_kernels as kernels
-from .runtime import block_size, cdiv, launch, splits_for
+from .runtime import Constants, block_size, cdiv, launch, splits_for
 from .weights import Parameters, Side, gather_gradients, prepare
 
 TUNE: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Tile:
+class Tile(Constants):
     """A program's results are `rows` × `parts`·`columns`, summed over `depth` terms at a time."""
 
     rows: int
@@ -31,18 +31,24 @@ class Tile:
         launch(kernel, grid, *args, self, num_warps=self.warps, num_stages=self.stages)
 
 
-def _tile(kind: str, width: int, depth: int, whole_rows: bool = False) -> Tile:
+def tile_for(kind: str, width: int, depth: int, whole_rows: bool = False) -> Tile:
     if (kind, width, depth) in TUNE:
         return Tile(*TUNE[kind, width, depth][:6])
     span = width if whole_rows else cdiv(width, cdiv(width, 192))
-    shapes = [(cdiv(span, columns), columns) for columns in (128, 64, 32)]
+    shapes = [(cdiv(span, columns), columns) for columns in (128, 64, 32, 16)[: 3 if span > 16 else 4]]
     parts, columns = min(shapes, key=lambda shape: shape[0] * shape[1])
+    step = 64 if depth % 64 == 0 else min(block_size(depth), 32)
     if kind == "weight":
         return Tile(64, parts, columns, 64, 4, 4)
-    step = 64 if depth % 64 == 0 else min(block_size(depth), 32)
+    if kind == "norm":
+        return Tile(64, parts, columns, step, 4, 2) if depth <= 192 else Tile(64, 1, 64, step, 4, 2)
     if parts * columns > 256:
         return Tile(32, parts, columns, 32, 8, 2)
-    return Tile(64, parts, columns, step, 4, 2) if kind == "mlp" else Tile(128, parts, columns, step, 8, 3)
+    if kind == "mlp":
+        return Tile(64, parts, columns, 32, 4, 2)
+    if kind == "conv":
+        return Tile(128, parts, columns, step, 8, 3)
+    return Tile(64, parts, columns, step, 4, 2 if kind == "forward" else 3)
 
 
 class Product:
@@ -64,10 +70,20 @@ class Product:
     def forward(self, x: Tensor, residual: Tensor | None, statistics: Tensor | None) -> Tensor:
         pixels, like = x.shape[:-1].numel(), self.matrix if residual is None else residual
         y = like.new_empty(*x.shape[:-1], self.outputs.width)
-        tile = _tile("forward", self.outputs.width, self.inputs.width)
-        programs = (cdiv(pixels, tile.rows) * tile.across(self.outputs.width),)
-        tensors = (x, self.matrix, self.bias, residual, y, statistics)
-        tile.launch(kernels.linear_forward, programs, *tensors, pixels, self.eps, *self.shape)
+        inputs, outputs, norm_dim = self.shape
+        if norm_dim:
+            tile = tile_for("norm", outputs, inputs)
+            waves, gram, tma = TUNE.get(("norm", outputs, inputs), (2, 0, 0))[-3:]
+            splits = splits_for(x, tile.across(outputs), waves, cdiv(pixels, tile.rows))
+            from triton.tools.tensor_descriptor import TensorDescriptor
+            to = TensorDescriptor.from_tensor(y.view(pixels, outputs), [tile.rows, tile.columns]) if tma else y
+            arguments = (x, self.matrix, self.bias, to, statistics, pixels, self.eps, *self.shape, gram, tma)
+            tile.launch(kernels.norm_linear_forward, (splits, tile.across(outputs)), *arguments)
+        else:
+            tile = tile_for("forward", outputs, inputs)
+            programs = (cdiv(pixels, tile.rows) * tile.across(outputs),)
+            arguments = (x, self.matrix, self.bias, residual, y, pixels, inputs, outputs)
+            tile.launch(kernels.linear_forward, programs, *arguments)
         return y
 
     def backward(
@@ -76,20 +92,20 @@ class Product:
         x: Tensor,
         dy: Tensor,
         statistics: Tensor | None = None,
-        before_gelu: Tensor | None = None,
+        slope: Tensor | None = None,
         dresidual: Tensor | None = None,
     ) -> tuple[Tensor, Parameters]:
-        """The gradient of `x`, or of `before_gelu` if `x` came from that, and the parameters'."""
+        """The gradient of `x`, times the `slope` of the activation that made it, and the parameters'."""
         pixels, (inputs, outputs, norm_dim) = x.shape[:-1].numel(), self.shape
         dy = dy.to(self.matrix.dtype).contiguous()
         dresidual = None if dresidual is None else dresidual.contiguous()
         dx, normalised = torch.empty_like(x), torch.empty_like(x) if norm_dim else x
-        tile = _tile("input", inputs, outputs, whole_rows=norm_dim > 0)
+        tile = tile_for("input", inputs, outputs, whole_rows=norm_dim > 0)
         programs = (cdiv(pixels, tile.rows) * tile.across(inputs),)
-        tensors = (dy, self.matrix, before_gelu, x, statistics, dresidual, dx, normalised)
+        tensors = (dy, self.matrix, slope, x, statistics, dresidual, dx, normalised)
         tile.launch(kernels.input_gradient, programs, *tensors, pixels, *self.shape)
 
-        tile = _tile("weight", inputs, outputs)
+        tile = tile_for("weight", inputs, outputs)
         tiles = (cdiv(outputs, tile.rows), tile.across(inputs))
         waves = TUNE.get(("weight", inputs, outputs), (1,))[-1]
         splits = splits_for(x, tiles[0] * tiles[1], waves, cdiv(pixels, 4 * tile.depth))
@@ -102,9 +118,9 @@ class Product:
 def mlp_forward(
     x: Tensor, first: Product, second: Product, saved: tuple[Tensor | None, ...]
 ) -> Tensor:
-    """`saved` receives the norm's statistics, and the hidden layer before and after GELU."""
+    """`saved` receives the norm's statistics, and GELU's slope and the hidden layer."""
     y, pixels = torch.empty_like(x), x.shape[:-1].numel()
-    tile = _tile("mlp", first.inputs.width, first.outputs.width, whole_rows=True)
+    tile = tile_for("mlp", first.inputs.width, first.outputs.width, whole_rows=True)
     tensors = (x, first.matrix, first.bias, second.matrix, second.bias, y, *saved)
     programs = (cdiv(pixels, tile.rows),)
     tile.launch(kernels.mlp_forward, programs, *tensors, pixels, first.eps, *first.shape)

@@ -1,30 +1,23 @@
 """Matrix products over rows of pixels, with the norm, activation and residual around them.
 
-These products are narrow, so memory bounds them, and each step fused in is a pass saved. Triton's
-blocks are powers of two, so a width such as 192 is held as a tuple of three blocks of 64.
+These products are narrow, so memory bounds them, and each step fused in is a pass saved.
 """
 
 import triton
 import triton.language as tl
 
-from .runtime import dot, gelu, gelu_slope, load_rows, store_rows
+from .runtime import dot, gelu, gelu_slope, load_block, load_rows, store_rows, zeros
 
 
 @triton.jit
-def _zeros(PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    blocks = ()
-    for _ in tl.static_range(PARTS):
-        blocks += (tl.zeros([ROWS, COLUMNS], tl.float32),)
-    return blocks
-
-
-@triton.jit
-def _load_block(
-    X, row, column, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
-    rows = row + tl.arange(0, ROWS)
-    return load_rows(X, rows * WIDTH, rows < HEIGHT, column, WIDTH, COLUMNS)
+def accumulate(totals, x, Matrix, left, k, OUT: tl.constexpr, IN: tl.constexpr):
+    """Adds x·Matrixᵀ to `totals`, for the outputs from `left` on and the inputs from `k` on."""
+    COLUMNS: tl.constexpr = totals[0].shape[1]
+    updated = ()
+    for i in tl.static_range(len(totals)):
+        weight = load_block(Matrix, left + i * COLUMNS, k, OUT, IN, COLUMNS, x.shape[1])
+        updated += (dot(x, tl.trans(weight), totals[i]),)
+    return updated
 
 
 @triton.jit
@@ -34,110 +27,132 @@ def _load_bias(Bias, first, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _statistics(sums, squares, eps, DIM: tl.constexpr):
-    """The mean and the reciprocal standard deviation."""
-    mean = sums / DIM
-    return mean, tl.rsqrt(tl.maximum(squares / DIM - mean * mean, 0.0) + eps)
+def _load_normalisable(
+    X, Statistics, start, valid, eps, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, GRAM: tl.constexpr = False
+):
+    """Whole rows, as blocks, and their reciprocal deviations. `Statistics` keeps mean and that."""
+    ROWS: tl.constexpr = valid.shape[0]
+    lane, blocks = tl.arange(0, ROWS), ()
+    if GRAM:
+        sums, squares = tl.zeros([ROWS, 16], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
+    else:
+        sums, squares = zeros(2, ROWS, BLOCK)
+    for first in tl.static_range(0, WIDTH, BLOCK):
+        x = load_rows(X + start * WIDTH, lane * WIDTH, valid, first, WIDTH, BLOCK)
+        if GRAM:
+            sums = dot(x, tl.full([BLOCK, 16], 1 / 16, tl.float32).to(x.dtype), sums)
+            squares = dot(x, tl.trans(x), squares)
+        else:
+            sums += x
+            squares += x.to(tl.float32) * x
+        blocks += (x,)
+    if GRAM:
+        squares = tl.where(lane[:, None] == lane[None, :], squares, 0.0)
+    mean = tl.sum(sums, 1) / DIM
+    rstd = tl.rsqrt(tl.maximum(tl.sum(squares, 1) / DIM - mean * mean, 0.0) + eps)
+    if Statistics is not None:
+        tl.store(Statistics + (start + lane) * 2, mean, valid & (tl.program_id(1) == 0))
+        tl.store(Statistics + (start + lane) * 2 + 1, rstd, valid & (tl.program_id(1) == 0))
+    return blocks, rstd[:, None]
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def norm_linear_forward(
+    X, Matrix, Bias, Y, Statistics, pixels, eps,
+    IN: tl.constexpr, OUT: tl.constexpr, DIM: tl.constexpr, GRAM: tl.constexpr, TMA: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    """A program keeps its slice of the matrix in shared memory, and streams rows past it."""
+    BLOCKS: tl.constexpr = -(-IN // T.depth)
+    left, lane = tl.program_id(1) * (T.parts * T.columns), tl.arange(0, T.rows)
+    weights, biases = (), ()
+    for j in tl.static_range(T.parts):
+        biases += (_load_bias(Bias, left + j * T.columns, OUT, T.columns),)
+        for k in tl.static_range(0, IN, T.depth):
+            weights += (load_block(Matrix, left + j * T.columns, k, OUT, IN, T.columns, T.depth),)
+    for row in range(tl.program_id(0) * T.rows, pixels, tl.num_programs(0) * T.rows):
+        start, valid = tl.cast(row, tl.int64), lane < pixels - row
+        inputs, rstd = _load_normalisable(X, Statistics, start, valid, eps, IN, DIM, T.depth, GRAM)
+        for j in tl.static_range(T.parts):
+            y = tl.zeros([T.rows, T.columns], tl.float32)
+            for i in tl.static_range(BLOCKS):
+                y = dot(inputs[i], tl.trans(weights[j * BLOCKS + i]), y)
+            y = y * rstd + biases[j]
+            if TMA:
+                Y.store([row, left + j * T.columns], y.to(X.dtype.element_ty))
+            else:
+                store_rows(Y + start * OUT, lane * OUT, valid, left + j * T.columns, OUT, y)
 
 
 @triton.jit(do_not_specialize=["pixels"])
 def linear_forward(
-    X, Matrix, Bias, Residual, Y, Statistics, pixels, eps,
-    IN: tl.constexpr, OUT: tl.constexpr, NORM_DIM: tl.constexpr, T: tl.constexpr,
-):  # fmt: skip
-    """Y = X·Matrixᵀ + Bias + Residual. With a `NORM_DIM`, each row is divided by its deviation."""
+    X, Matrix, Bias, Residual, Y, pixels, IN: tl.constexpr, OUT: tl.constexpr, T: tl.constexpr
+):
+    """Y = X·Matrixᵀ + Bias + Residual"""
     TILES: tl.constexpr = -(-OUT // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
-    totals = _zeros(T.parts, T.rows, T.columns)
-    sums, squares = tl.zeros([T.rows], tl.float32), tl.zeros([T.rows], tl.float32)
+    totals = zeros(T.parts, T.rows, T.columns)
     for k in range(0, IN, T.depth):
-        x = load_rows(X + start * IN, lane * IN, valid, k, IN, T.depth).to(Matrix.dtype.element_ty)
-        updated = ()
-        for i in tl.static_range(T.parts):
-            weight = _load_block(Matrix, left + i * T.columns, k, OUT, IN, T.columns, T.depth)
-            updated += (dot(x, tl.trans(weight), totals[i]),)
-        totals = updated
-        if NORM_DIM > 0:
-            wide = x.to(tl.float32)
-            sums += tl.sum(wide, 1)
-            squares += tl.sum(wide * wide, 1)
-    if NORM_DIM > 0:
-        mean, rstd = _statistics(sums, squares, eps, NORM_DIM)
-        if Statistics is not None:
-            tl.store(Statistics + (start + lane) * 2, mean, valid & (left == 0))
-            tl.store(Statistics + (start + lane) * 2 + 1, rstd, valid & (left == 0))
+        x = load_rows(X + start * IN, lane * IN, valid, k, IN, T.depth)
+        totals = accumulate(totals, x.to(Matrix.dtype.element_ty), Matrix, left, k, OUT, IN)
+    results = ()  # all loads come before the first store, so that they overlap
     for i in tl.static_range(T.parts):
-        first, y = left + i * T.columns, totals[i]
-        if NORM_DIM > 0:
-            y *= rstd[:, None]
-        y += _load_bias(Bias, first, OUT, T.columns)
+        first = left + i * T.columns
+        y = totals[i] + _load_bias(Bias, first, OUT, T.columns)
         if Residual is not None:
             y += load_rows(Residual + start * OUT, lane * OUT, valid, first, OUT, T.columns)
-        store_rows(Y + start * OUT, lane * OUT, valid, first, OUT, y)
+        results += (y,)
+    for i in tl.static_range(T.parts):
+        store_rows(Y + start * OUT, lane * OUT, valid, left + i * T.columns, OUT, results[i])
 
 
 @triton.jit(do_not_specialize=["pixels"])
 def mlp_forward(
-    X, First, FirstBias, Second, SecondBias, Y, Statistics, Before, After, pixels, eps,
+    X, First, FirstBias, Second, SecondBias, Y, Statistics, Slope, Hidden, pixels, eps,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
-    """The hidden layer stays in registers, unless training wants it `Before` and `After` GELU."""
+    """The hidden layer stays in registers, unless training wants it and GELU's `Slope`."""
     DTYPE: tl.constexpr = X.dtype.element_ty
     start, lane = tl.program_id(0).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     valid = lane < pixels - start
-    inputs, totals = (), ()
-    sums = tl.zeros([T.rows, T.columns], tl.float32)
-    squares = tl.zeros([T.rows, T.columns], tl.float32)
+    inputs, rstd = _load_normalisable(X, Statistics, start, valid, eps, WIDTH, DIM, T.columns)
+    totals = ()
     for i in tl.static_range(T.parts):
-        x = load_rows(X + start * WIDTH, lane * WIDTH, valid, i * T.columns, WIDTH, T.columns)
-        wide = x.to(tl.float32)
-        sums += wide
-        squares += wide * wide
-        inputs += (x,)
-        totals += (wide + _load_bias(SecondBias, i * T.columns, WIDTH, T.columns),)
-    mean, rstd = _statistics(tl.sum(sums, 1), tl.sum(squares, 1), eps, DIM)
-    if Statistics is not None:
-        tl.store(Statistics + (start + lane) * 2, mean, valid)
-        tl.store(Statistics + (start + lane) * 2 + 1, rstd, valid)
-
+        totals += (inputs[i] + _load_bias(SecondBias, i * T.columns, WIDTH, T.columns),)
     for k in range(0, HIDDEN, T.depth):
         hidden = tl.zeros([T.rows, T.depth], tl.float32)
         for i in tl.static_range(T.parts):
-            weight = _load_block(First, k, i * T.columns, HIDDEN, WIDTH, T.depth, T.columns)
+            weight = load_block(First, k, i * T.columns, HIDDEN, WIDTH, T.depth, T.columns)
             hidden = dot(inputs[i], tl.trans(weight), hidden)
-        hidden = hidden * rstd[:, None] + _load_bias(FirstBias, k, HIDDEN, T.depth)
+        hidden = hidden * rstd + _load_bias(FirstBias, k, HIDDEN, T.depth)
         active = gelu(hidden, DTYPE).to(DTYPE)
-        if Before is not None:
-            store_rows(Before + start * HIDDEN, lane * HIDDEN, valid, k, HIDDEN, hidden)
-            store_rows(After + start * HIDDEN, lane * HIDDEN, valid, k, HIDDEN, active)
-        updated = ()
-        for i in tl.static_range(T.parts):
-            weight = _load_block(Second, i * T.columns, k, WIDTH, HIDDEN, T.columns, T.depth)
-            updated += (dot(active, tl.trans(weight), totals[i]),)
-        totals = updated
+        if Slope is not None:
+            slope = gelu_slope(hidden, DTYPE)
+            store_rows(Slope + start * HIDDEN, lane * HIDDEN, valid, k, HIDDEN, slope)
+            store_rows(Hidden + start * HIDDEN, lane * HIDDEN, valid, k, HIDDEN, active)
+        totals = accumulate(totals, active, Second, 0, k, WIDTH, HIDDEN)
     for i in tl.static_range(T.parts):
         store_rows(Y + start * WIDTH, lane * WIDTH, valid, i * T.columns, WIDTH, totals[i])
 
 
 @triton.jit(do_not_specialize=["pixels"])
 def input_gradient(
-    DY, Matrix, Before, X, Statistics, DResidual, DX, Normalised, pixels,
+    DY, Matrix, Slope, X, Statistics, DResidual, DX, Normalised, pixels,
     IN: tl.constexpr, OUT: tl.constexpr, NORM_DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
-    """DX = DY·Matrix + DResidual, through the GELU of `Before` or the norm of `X` if given.
+    """DX = DY·Matrix + DResidual, through an activation's `Slope` or the norm of `X` if given.
 
     A norm needs whole rows in one tile. Its result is written too, for the weights' gradient.
     """
     TILES: tl.constexpr = -(-IN // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
-    totals = _zeros(T.parts, T.rows, T.columns)
+    totals = zeros(T.parts, T.rows, T.columns)
     for k in range(0, OUT, T.depth):
         dy = load_rows(DY + start * OUT, lane * OUT, valid, k, OUT, T.depth)
         updated = ()
         for i in tl.static_range(T.parts):
-            weight = _load_block(Matrix, k, left + i * T.columns, OUT, IN, T.depth, T.columns)
+            weight = load_block(Matrix, k, left + i * T.columns, OUT, IN, T.depth, T.columns)
             updated += (dot(dy, weight, totals[i]),)
         totals = updated
 
@@ -145,24 +160,27 @@ def input_gradient(
     if NORM_DIM > 0:
         mean = tl.load(Statistics + (start + lane) * 2, valid, other=0.0)[:, None]
         rstd = tl.load(Statistics + (start + lane) * 2 + 1, valid, other=0.0)[:, None]
-        along, units = tl.zeros([T.rows], tl.float32), ()
+        along, units = tl.zeros([T.rows, T.columns], tl.float32), ()
         for i in tl.static_range(T.parts):
             x = load_rows(X + base, offsets, valid, i * T.columns, IN, T.columns)
             real = i * T.columns + tl.arange(0, T.columns)[None, :] < NORM_DIM
-            unit = tl.where(real, (x - mean) * rstd, 0.0).to(x.dtype)
-            store_rows(Normalised + base, offsets, valid, i * T.columns, IN, unit)
-            along += tl.sum(totals[i] * unit, 1)
-            units += (unit,)
+            units += (tl.where(real, (x - mean) * rstd, 0.0).to(x.dtype),)
+            along += totals[i] * units[i]
+        along = tl.sum(along, 1)[:, None] / NORM_DIM
+    results = ()
     for i in tl.static_range(T.parts):
         first, dx = left + i * T.columns, totals[i]
         if NORM_DIM > 0:
-            dx = (dx - units[i] * (along / NORM_DIM)[:, None]) * rstd
-        if Before is not None:
-            before = load_rows(Before + base, offsets, valid, first, IN, T.columns)
-            dx *= gelu_slope(before.to(tl.float32), before.dtype)
+            dx = (dx - units[i] * along) * rstd
+        if Slope is not None:
+            dx *= load_rows(Slope + base, offsets, valid, first, IN, T.columns)
         if DResidual is not None:
             dx += load_rows(DResidual + base, offsets, valid, first, IN, T.columns)
-        store_rows(DX + base, offsets, valid, first, IN, dx)
+        results += (dx,)
+    for i in tl.static_range(T.parts):
+        store_rows(DX + base, offsets, valid, left + i * T.columns, IN, results[i])
+        if NORM_DIM > 0:
+            store_rows(Normalised + base, offsets, valid, i * T.columns, IN, units[i])
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -172,7 +190,7 @@ def weight_gradient(
     """One split's share of DYᵀ·X, and of the sum of DY over the pixels."""
     top, left = tl.program_id(0) * T.rows, tl.program_id(1) * (T.parts * T.columns)
     split, lane = tl.program_id(2), tl.arange(0, T.depth)
-    totals = _zeros(T.parts, T.rows, T.columns)
+    totals = zeros(T.parts, T.rows, T.columns)
     sums, ones = tl.zeros([T.rows, 16], tl.float32), tl.full([T.depth, 16], 1, tl.float32)
     for k in range(split * T.depth, pixels, tl.num_programs(2) * T.depth):
         start, valid = tl.cast(k, tl.int64), lane < pixels - k

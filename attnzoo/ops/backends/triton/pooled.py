@@ -11,6 +11,7 @@ from ...dispatch import FastPath
 from . import box as sliding
 from .pooled_kernels import pool, pooled_backward, pooled_forward, unpool
 from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for, why_not_opaque
+from .sums import total_of
 
 LARGEST_GRID = 8
 
@@ -22,7 +23,7 @@ def _pool(k: Tensor, v: Tensor, grid: int) -> Tensor:
     splits = splits_for(k, jobs[0] * jobs[1], 4, height * width // (128 * grid**2))
     partial = k.new_empty(splits, batch, 2, grid**2, heads, dim, dtype=torch.float32)
     launch(pool, (*jobs, splits), k, v, partial, height, width, spacing, heads * dim, grid, 64)
-    return partial.sum(0) if splits > 1 else partial[0]
+    return total_of(partial)
 
 
 class _Pooled(torch.autograd.Function):
@@ -70,11 +71,12 @@ class _Pooled(torch.autograd.Function):
         dalpha = pooled.new_empty(batch * heads * splits, 2)
         tensors = (q, pooled, local, alpha, dout, dqkv, partial, dalpha)
         arguments = (*tensors, height * width, ctx.scale, *ctx.constants)
-        launch(pooled_backward, (batch * heads, splits), *arguments, num_stages=2)
+        stages = 2 if ctx.grid <= 4 else 1  # see `dot`: 64 keys make the products asynchronous
+        launch(pooled_backward, (batch * heads, splits), *arguments, num_stages=stages)
         constants = (heads * dim, ctx.grid, block_size(ctx.grid**2), 64, fused)
         programs = (batch * tiles, cdiv(heads * dim, 64), 2)
-        launch(unpool, programs, partial.sum(0), dqkv, height, width, tiles, *constants)
-        return *dqkv.unbind(3), dbias, dalpha.sum(0) if fused else None, None, None, None, None
+        launch(unpool, programs, total_of(partial), dqkv, height, width, tiles, *constants)
+        return *dqkv.unbind(3), dbias, total_of(dalpha) if fused else None, None, None, None, None
 
 
 def _why_not(
@@ -82,6 +84,8 @@ def _why_not(
 ) -> str | None:
     if grid > LARGEST_GRID:
         return f"its grid is at most {LARGEST_GRID}"
+    if grid > 4 and q.shape[-1] * q.element_size() > 256:
+        return "so many keys of this size don't fit in shared memory"
     return why_not_opaque(q) or sliding.why_not(q, k, v, bias, box, scale)
 
 

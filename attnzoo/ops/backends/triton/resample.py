@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from .runtime import (
+    Constants,
     block_size,
     cdiv,
     dot,
@@ -26,13 +27,14 @@ from .runtime import (
     why_not_dtype,
     why_not_opaque,
 )
+from .sums import total_of
 
 LARGEST_KERNEL, LARGEST_RADIUS = 5, 27
 TUNE: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     dim: int
     head_dim: int
     padded_head: int
@@ -240,7 +242,7 @@ class _Resample(torch.autograd.Function):
         weights = (k_weight.contiguous(), v_weight.contiguous())
         taps = k.new_empty(2, 2, plan.area, pixels, dtype=torch.float32)
         offsets, outputs = taps.new_empty(2, 2, pixels), (k.new_empty(k.shape), k.new_empty(k.shape))
-        block, warps, stages = TUNE.get("taps", (128, 4, 3))
+        block, warps, stages = TUNE.get("taps", (64, 4, 1))
         launch(_taps, (cdiv(pixels, block), 2), k, v, *weights, taps, pixels, plan, block,
                num_warps=warps, num_stages=stages)
         block, warps = TUNE.get("sample", (32, 4))
@@ -266,7 +268,7 @@ class _Resample(torch.autograd.Function):
         tensors = (k, v, k_weight, v_weight, offsets, draw, dk, dv, dkv, partial)
         programs = (len(partial), cdiv(plan.width, plan.chunk), 2)
         launch(_input_gradient, programs, *tensors, *sizes, rows, columns, plan, spacing)
-        return *dkv.unbind(3), *partial.sum(0), None
+        return *dkv.unbind(3), *total_of(partial), None
 
 
 def _why_not(k: Tensor, v: Tensor, k_weight: Tensor, v_weight: Tensor, radius: int) -> str | None:

@@ -39,10 +39,22 @@ def why_not_opaque(x: Tensor) -> str | None:
     return None if x.numel() else "the input is empty"
 
 
-class _Constants:
-    """A dataclass's fields and properties as compile-time constants, for a kernel to read."""
+def why_not_weights(x: Tensor, module: Any) -> str | None:
+    for tensor in (module.weight, module.bias):
+        plain = type(tensor) in (torch.nn.Parameter, Tensor) and tensor.device == x.device
+        if tensor is not None and not (plain and (tensor.ndim > 2 or tensor.is_contiguous())):
+            return "a parameter is not a dense tensor on the input's device"
+    return None
 
-    def __init__(self, plan: Any) -> None:
+
+class Constants:
+    """Base for frozen dataclasses whose whole numbers and properties a kernel is compiled for."""
+
+
+class _Compiled:
+    """`Constants` in the form that Triton's compiler reads."""
+
+    def __init__(self, plan: Constants) -> None:
         values = {name: getattr(plan, name) for name in dir(plan) if not name.startswith("_")}
         numbers = {name: value for name, value in values.items() if isinstance(value, int)}
         vars(self).update({name: tl.constexpr(value) for name, value in numbers.items()})
@@ -52,12 +64,13 @@ class _Constants:
         return self._key  # Triton's cache tells kernels apart by this
 
 
-_constants = cache(_Constants)
+_compiled = cache(_Compiled)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Runs `kernel` on the device of its first argument, with a pipeline that fits there."""
-    args = tuple(_constants(arg) if hasattr(arg, "__dataclass_fields__") else arg for arg in args)
+    if not INTERPRETED:
+        args = tuple(_compiled(x) if isinstance(x, Constants) else x for x in args)
     with torch.cuda.device_of(args[0]):
         for stages in range(options.pop("num_stages", 1), 0, -1):
             try:
@@ -114,8 +127,31 @@ def pixel_pair(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
 
 @triton.jit
 def dot(a, b, acc=None):
-    """a @ b + acc, with float32 operands kept at full precision."""
+    """a @ b + acc, with float32 operands kept at full precision.
+
+    In a pipelined loop that carries `acc`, a loaded operand must have no other use: Triton 3.6
+    then refills its buffer while the product may still be reading it.
+    """
     return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else "tf32")
+
+
+@triton.jit
+def zeros(PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A tuple of accumulators. Blocks are powers of two, so 192 columns are three blocks of 64."""
+    blocks = ()
+    for _ in tl.static_range(PARTS):
+        blocks += (tl.zeros([ROWS, COLUMNS], tl.float32),)
+    return blocks
+
+
+@triton.jit
+def load_block(
+    X, row, column, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A block of a dense matrix, with zeros beyond its edges."""
+    rows = row + tl.arange(0, ROWS)
+    return load_rows(X, rows * WIDTH, rows < HEIGHT, column, WIDTH, COLUMNS)
 
 
 @triton.jit

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .runtime import INTERPRETED, dot, load_rows, store_rows
+from .runtime import INTERPRETED, Constants, dot, load_rows, store_rows
 
 MASKED = tl.constexpr(-1e30)
 NO_PEAK = tl.constexpr(-1e20)  # above any masked logit, so a fully masked tile adds nothing
-MASK_DTYPE = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     """All that a kernel is compiled for. The map's size is no part of it."""
 
     window: int
@@ -109,9 +108,13 @@ def partners(tile, steps, INVERSE: tl.constexpr, P: tl.constexpr):
         first, _ = visible(tile * 8, steps, INVERSE, P)
         _, end = visible(tile * 8 + 7, steps, INVERSE, P)
         count = tl.cdiv(end - first, 8)
+    elif P.span == 1:
+        first, count = tile * P.cell - P.offset, 1
     else:
-        first = tile // P.cell_tiles * P.cell - P.offset
-        count = P.span
+        own, end = place(tile, steps, P)
+        first = own - tile % P.span * 8
+        first += tl.maximum(-first, 0) // 8 * 8
+        count = tl.where((own >= first) & (own < end), tl.cdiv(end - first, 8), 0)
     return first, count
 
 
@@ -148,50 +151,48 @@ def store_tile(X, origin, head, tile, SPACING: tl.constexpr, P: tl.constexpr, va
 
 
 @triton.jit
-def load_statistic(X, origin, tile, off_map=0.0):
+def load_statistic(X, origin, tile):
     first, pixels, valid = tile
-    return tl.load(X + origin + first + pixels, valid, other=off_map)
+    return tl.load(X + origin + first + pixels, valid, other=0.0)
 
 
 @triton.jit
-def store_statistic(X, origin, tile, value):
+def store_statistic(X, origin, tile, value, SPACING: tl.constexpr = 1):
     first, pixels, valid = tile
-    tl.store(X + origin + first + pixels, value, valid)
+    tl.store(X + (origin + first + pixels) * SPACING, value, valid)
 
 
 @triton.jit
 def spans(y, x, h, w, INVERSE: tl.constexpr, P: tl.constexpr):
-    """For the mask: which of a partner's 8 rows, then 8 columns, each token of a tile sees."""
-    lane, line = tl.arange(0, 64)[:, None], tl.arange(0, 16)[None, :]
+    """The box that each token of the tile at (y, x) sees."""
+    lane = tl.arange(0, 64)[:, None]
     y_lo, y_hi = visible(y + lane // 8, h, INVERSE, P)
     x_lo, x_hi = visible(x + lane % 8, w, INVERSE, P)
-    lo = tl.where(line < 8, y_lo, x_lo)
-    return line % 8 - lo, tl.where(line < 8, tl.maximum(y_hi - y_lo, 0), tl.maximum(x_hi - x_lo, 0))
+    return y_lo, y_hi, x_lo, x_hi
 
 
 @triton.jit
-def mask_lines():
-    """(16, 64): `MASKED` for the tokens in each of a tile's 8 rows, then each of its 8 columns."""
-    lane, line = tl.arange(0, 64)[None, :], tl.arange(0, 16)[:, None]
-    return tl.where((lane // 8 == line) | (lane % 8 == line - 8), MASKED, 0.0).to(MASK_DTYPE)
-
-
-@triton.jit
-def masked_products(a, b, seen, lines, y, x):
-    """a·b for the partner tile at (y, x). The mask is separable, so it is a product as well."""
-    start, length = seen
-    step = start + tl.where(tl.arange(0, 16)[None, :] < 8, y, x)
-    hidden = tl.where(step.to(tl.uint32) < length.to(tl.uint32), 0.0, 1.0).to(lines.dtype)
-    return dot(a, tl.trans(b), dot(hidden, lines))
+def masked_products(a, b, box, y, x):
+    """a·b, where `b` is the tile at (y, x). The mask is a term for rows plus one for columns."""
+    y_lo, y_hi, x_lo, x_hi = box
+    lane = tl.arange(0, 64)[None, :]
+    above, below = tl.maximum(y_lo - y, 0), tl.maximum(y + 8 - y_hi, 0)
+    rows_seen = (255 << tl.minimum(above, 8)) & (255 >> tl.minimum(below, 8))
+    by_row = tl.where(rows_seen & (1 << lane // 8) != 0, 0.0, MASKED)
+    by_column = tl.where((x + lane % 8 >= x_lo) & (x + lane % 8 < x_hi), 0.0, MASKED)
+    return dot(a, tl.trans(b), by_row + by_column)
 
 
 @triton.jit
 def tile_bias(Bias, head, dy, dx, INVERSE: tl.constexpr, P: tl.constexpr):
     """The (64, 64) bias between a query tile and a key tile that starts (dy, dx) before it."""
-    lane = tl.arange(0, 64)
-    place = (lane // 8 * P.bias_side + lane % 8).to(tl.int64)
-    Bias += (head * P.bias_side + P.bias_side // 2 + dy) * P.bias_side + P.bias_side // 2 + dx
-    entry = Bias + (place[None, :] - place[:, None] if INVERSE else place[:, None] - place[None, :])
+    row, column = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    # Split as a tensor core spreads a tile: the second part is a constant in each register.
+    by_thread = row // 16 * (2 * P.bias_side) + row % 8 - (column & 6)
+    by_register = (row // 8 % 2 - column // 8) * P.bias_side - column % 2
+    SIGN: tl.constexpr = -1 if INVERSE else 1
+    centre = (head * P.bias_side + P.bias_side // 2 + dy) * P.bias_side + P.bias_side // 2 + dx
+    entry = Bias + (centre + SIGN * by_thread) + (SIGN * by_register).to(tl.int64)
     if INTERPRETED:
         bias = tl.load(entry)
     else:

@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...padding import Padding
-from .runtime import block_size, cdiv, launch, unpadded
+from .runtime import Constants, block_size, cdiv, launch, unpadded
+from .sums import total_of
 
 
 @dataclass(frozen=True)
-class Side:
+class Side(Constants):
     """The inputs or the outputs of a layer: `real` channels, in padded groups."""
 
     real: int
@@ -52,15 +53,13 @@ def _prepare(
     j, real_column = unpadded(column, IN.size, IN.padded, IN.real)
     entry, real = Weight + i[:, None] * IN.real + j, real_row[:, None] & real_column
     weight = tl.load(entry, real, other=0.0).to(tl.float32)
-    bias = tl.zeros([ROWS], tl.float32)
-    if Bias is not None:
-        bias += tl.load(Bias + i, real_row, other=0.0)
-    if Shift is not None:
-        bias += tl.sum(weight * tl.load(Shift + j, real_column, other=0.0), 1)
+    bias = tl.zeros([ROWS], tl.float32) if Bias is None else tl.load(Bias + i, real_row, other=0.0)
     if Gain is not None:
+        scaled = weight * tl.load(Gain + j, real_column, other=0.0)
+        if Shift is not None:
+            bias += tl.sum(weight * tl.load(Shift + j, real_column, other=0.0), 1)
         # Rows that sum to zero subtract the input's mean by themselves.
-        weight *= tl.load(Gain + j, real_column, other=0.0)
-        weight = tl.where(real, weight - tl.sum(weight, 1)[:, None] / IN.real, 0.0)
+        weight = tl.where(real, scaled - tl.sum(scaled, 1)[:, None] / IN.real, 0.0)
     inside = (row < OUT.width)[:, None] & (column < IN.width)
     tl.store(Matrix + row[:, None] * IN.width + column, weight, inside)
     tl.store(Offset + row, bias, row < OUT.width)
@@ -73,9 +72,9 @@ def prepare(
     matrix = parameters.weight.new_empty(outputs.width, inputs.width, dtype=dtype)
     offset = matrix.new_empty(outputs.width, dtype=torch.float32)
     block = block_size(inputs.width)
-    rows = max(1024 // block, 1)
+    rows = max(256 // block, 1)  # a warp for each row, so that its sums stay in registers
     arguments = (*parameters, matrix, offset, inputs, outputs, rows, block)
-    launch(_prepare, (cdiv(outputs.width, rows),), *arguments)
+    launch(_prepare, (cdiv(outputs.width, rows),), *arguments, num_warps=1 if block <= 512 else 4)
     return matrix, offset
 
 
@@ -120,5 +119,5 @@ def gather_gradients(
     launch(_gather, programs, *tensors, len(sums), inputs, outputs, block)
     if dnorm is None:
         return Parameters(dweight, dbias)
-    dgain, dshift = dnorm.sum(0)
+    dgain, dshift = total_of(dnorm)
     return Parameters(dweight, dbias, dgain, None if shift is None else dshift)
