@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import attnzoo
 from attnzoo import ops, use_backend
 from attnzoo.ops.backends import cpu
-from attnzoo.ops.backends.cpu import attention_kernels
+from attnzoo.ops.backends.cpu import attention, attention_kernels
 from attnzoo.ops.linear import mlp, norm_linear
 from attnzoo.ops.padding import Padding
 
@@ -57,11 +57,13 @@ def identical(a, b):
         (ops.window_attention, 16, 8),
     ],
 )
-def test_gradients_are_right_where_bands_meet(attend, window, option):
+@pytest.mark.parametrize("size", [(149, 6), (5, 77)], ids=["many bands", "many strips"])
+def test_gradients_are_right_where_bands_and_strips_meet(attend, window, option, size, monkeypatch):
+    monkeypatch.setattr(attention, "CACHED", 0)
     torch.set_num_threads(3)
-    inputs = [torch.randn(2, 149, 6, 2, 5, requires_grad=True) for _ in "qkv"]
+    inputs = [torch.randn(2, *size, 2, 17, requires_grad=True) for _ in "qkv"]
     inputs.append(torch.randn(2, 2 * window - 1, 2 * window - 1, requires_grad=True))
-    grads = torch.randn(2, 149, 6, 2, 5), torch.randn(2, 149, 6, 2)
+    grads = torch.randn(2, *size, 2, 17), torch.randn(2, *size, 2)
 
     def results(backend):
         with use_backend(backend):
@@ -206,3 +208,12 @@ def test_second_derivatives_are_refused_with_a_way_out():
     with use_backend("portable"):
         y = block(x)
     assert torch.autograd.grad(y.sum(), x, create_graph=True)[0].requires_grad
+
+
+def test_a_bias_of_minus_infinity_masks_keys_in_a_partly_filled_tile():
+    q, k, v = (torch.randn(1, 5, 6, 1, 4, requires_grad=True) for _ in "qkv")
+    only_itself = torch.full((1, 5, 5), -torch.inf)
+    only_itself[0, 2, 2] = 0
+    out, grad = ops.sliding_attention(q, k, v, 3, bias=only_itself), torch.randn(v.shape)
+    found = out, *torch.autograd.grad(out, (q, k, v), grad)
+    torch.testing.assert_close(found, (v, 0 * q, 0 * k, grad))

@@ -13,6 +13,8 @@ from .launch import Scratch, on_huge_pages, strided, sum_in_order
 from .simd import LANES, whole_vectors
 from .tiling import TILE, Tiling, box_tiling
 
+CACHED = 2**21  # bytes of queries, below which a prefetch costs more than it saves
+
 
 def make_job(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, tiling: Tiling
@@ -27,6 +29,8 @@ def make_job(
         by_lane = table.unfold(1, TILE, 1).unfold(2, TILE, 1).contiguous()
         side = by_lane.shape[1]
     strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
+    # Narrow heads come into the cache with their neighbours, and a small map is there already.
+    lead = box.window // 2 + TILE if box.sliding else box.window
     return kernels.Job(
         q=strided(q.to(dtype)),
         k=strided(k.to(dtype)),
@@ -35,11 +39,13 @@ def make_job(
         columns=tiling.columns,
         bands=None,
         band_count=0,
+        widest=columns,
         heads=heads,
         size=size,
         padded=padded,
         window=box.window,
         dilation=box.dilation,
+        lead=lead if size >= LANES and q.nbytes > CACHED else 0,
         scale=float(scale),
         bias=by_lane,
         side=side,

@@ -1,19 +1,15 @@
-"""Attention with one query in each lane, so that no softmax ever sums across a vector.
-
-A task is one head of one band of rows. For each column of tiles it copies the keys and values in
-reach to a dense *strip*, in which those of any one tile are consecutive.
-"""
+"""Attention with one query in each lane, so that no softmax ever sums across a vector."""
 
 import math
 from typing import Any, NamedTuple
 
+from .elementary import exp
 from .launch import Kernel
-from .patches import fold_bias, gather, read_lanes, scatter, write_lanes
+from .patches import fold_bias, gather, prefetch_rows, read_lanes, scatter, write_lanes
 from .product import multiply
 from .simd import (
     LANES,
     add_to,
-    exp,
     fill,
     inline,
     load,
@@ -21,6 +17,15 @@ from .simd import (
     store,
     transpose,
     where,
+)
+from .strips import (
+    flush_strip,
+    hidden_lanes,
+    keys_in_strip,
+    load_strip,
+    slot_of,
+    task_place,
+    tile_at,
 )
 from .tiling import TILE
 
@@ -35,11 +40,13 @@ class Job(NamedTuple):
     columns: Any
     bands: Any
     band_count: int
+    widest: int  # the most columns in a strip
     heads: int
     size: int  # of a head
     padded: int  # `size` in whole vectors
     window: int
     dilation: int
+    lead: int  # how many columns after its queries a tile prefetches keys, or 0 for no prefetch
     scale: Any
     bias: Any  # (heads, side, side, LANES): for each place of a tile's first query, all its lanes
     side: int  # 0 without a bias, when `bias` is one vector of zeros
@@ -51,27 +58,19 @@ class Job(NamedTuple):
     masks: Any  # (the tile's key columns, LANES)
 
 
-class Tile(NamedTuple):
-    """One axis of a tile: a row of `Axis.tiles`, and one of `Axis.starts`."""
-
-    queries: Any
-    keys: Any
-    place: Any
-    starts: Any
-
-
 @Kernel
 def forward(task, arguments):
     job, out, peaks, totals = arguments[0]
-    image, head, first, end, band = _task(job, task)
+    image, head, first, end, band = task_place(job, task)
     for column in range(job.columns.tile_count):
-        x = _tile(job.columns, column)
-        _load_strip(job, image, head, band, column)
+        x = tile_at(job.columns, column)
+        load_strip(job, image, head, band, column)
         for row in range(first, end):
-            y = _tile(job.rows, row)
-            start, count = _keys_in_strip(job, band, y, x)
+            y = tile_at(job.rows, row)
+            start, count = keys_in_strip(job, band, y, x)
             at = (image, head, y.queries, x.queries, job.dilation)
-            peak, total = _softmax(job, at, y, x, start, count)
+            ahead = ((job.q, out), (job.k, job.v), band, row - first, end - first)
+            peak, total = _softmax(job, at, y, x, start, count, ahead)
             _mix(job, job.values + start, job.weights, count, 1 / total, out, at)
             write_lanes(peaks, at, peak, job.lanes)
             write_lanes(totals, at, total, job.lanes)
@@ -82,19 +81,21 @@ def backward(task, arguments):
     """Adds to `dk` and `dv`, and to the task's own table in `dbias`."""
     job, (dout, dlse), (dq, dk, dv, dbias), scratch = arguments[0]
     dkeys, dvalues, dtile, dlogits, dtable = scratch
-    image, head, first, end, band = _task(job, task)
+    image, head, first, end, band = task_place(job, task)
     size, padded = job.size, job.padded
     fill(dtable, job.side**2 * LANES, 0)
+    fill(dkeys, band[1] * job.widest * padded, 0)
+    fill(dvalues, band[1] * job.widest * padded, 0)
     for column in range(job.columns.tile_count):
-        x = _tile(job.columns, column)
-        if _load_strip(job, image, head, band, column):
-            fill(dkeys, band[1] * x.keys[1] * padded, 0)
-            fill(dvalues, band[1] * x.keys[1] * padded, 0)
+        x = tile_at(job.columns, column)
+        load_strip(job, image, head, band, column)
         for row in range(first, end):
-            y = _tile(job.rows, row)
-            start, count = _keys_in_strip(job, band, y, x)
+            y = tile_at(job.rows, row)
+            start, count = keys_in_strip(job, band, y, x)
             at = (image, head, y.queries, x.queries, job.dilation)
-            share = 1 / _softmax(job, at, y, x, start, count)[1]
+            ahead = ((job.q, dout, dq), (job.k, job.v, dk, dv), band, row - first, end - first)
+            total = _softmax(job, at, y, x, start, count, ahead)[1]
+            share = where(splat(total, 0) < total, 1 / total, 0)
             _compare(job, dout, at, dtile, job.values + start, count, dlogits)
             mean = splat(share, 0)
             for key in range(0, count * LANES, LANES):
@@ -102,7 +103,7 @@ def backward(task, arguments):
             mean = mean * share - read_lanes(dlse, at, job.lanes)
             for i in range(y.keys[1]):
                 for j in range(x.keys[1]):
-                    key = (i * x.keys[1] + j) * LANES
+                    key = (i * x.keys[1] + slot_of(x, j)) * LANES
                     weight = load(job.weights + key) * share
                     dlogit = weight * (load(dlogits + key) - mean)
                     store(job.weights + key, weight)
@@ -117,60 +118,8 @@ def backward(task, arguments):
                 (dkeys + start, padded), (dlogits, LANES, 1), (job.queries, padded), shape, True
             )
             _mix(job, job.keys + start, dlogits, count, splat(share, 1), dq, at)
-        if not _same_keys(job.columns, column + 1):
-            at = (image, head, band, x.keys, job.dilation)
-            scatter(dk, at, dkeys, x.keys[1], size, padded, True)
-            scatter(dv, at, dvalues, x.keys[1], size, padded, True)
+        flush_strip(job, image, head, band, column, (dk, dv), (dkeys, dvalues))
     fold_bias(dbias + task * (job.side + TILE - 1) ** 2, dtable, job.side)
-
-
-@inline
-def _task(job, task):
-    """A task's image and head, its range of row tiles, and the run of key rows that they need."""
-    band, image = task // job.heads % job.band_count, task // job.heads // job.band_count
-    first, end = job.bands[2 * band], job.bands[2 * band + 1]
-    top, bottom = _tile(job.rows, first).keys, _tile(job.rows, end - 1).keys
-    rows = (bottom[0] - top[0]) // job.dilation + bottom[1]
-    return image, task % job.heads, first, end, (top[0], rows)
-
-
-@inline
-def _tile(axis, index):
-    row = axis.tiles + 5 * index
-    return Tile((row[0], row[1]), (row[2], row[3]), row[4], axis.starts + index * LANES)
-
-
-@inline
-def _same_keys(axis, index):
-    """Whether a tile has the keys of the one before it, as within a fixed window."""
-    row = axis.tiles + 5 * index
-    return 0 < index < axis.tile_count and row[2] == row[-3] and row[3] == row[-2]
-
-
-@inline
-def _keys_in_strip(job, band, y, x):
-    return (y.keys[0] - band[0]) // job.dilation * x.keys[1] * job.padded, y.keys[1] * x.keys[1]
-
-
-@inline
-def _load_strip(job, image, head, band, column):
-    """Returns whether the strip is a new one."""
-    x = _tile(job.columns, column)
-    for j in range(x.keys[1]):
-        store(job.masks + j * LANES, _mask(x, j, job.window))
-    if _same_keys(job.columns, column):
-        return False
-    at = (image, head, band, x.keys, job.dilation)
-    gather(job.k, at, job.keys, x.keys[1], job.size, job.padded)
-    gather(job.v, at, job.values, x.keys[1], job.size, job.padded)
-    return True
-
-
-@inline
-def _mask(tile, key, window):
-    """-1 in the lanes that don't see this row or column of the tile's keys, and 0 in the rest."""
-    step = key - load(tile.starts)
-    return where(step < 0, -1, where(step < window, splat(step, 0), -1))
 
 
 @inline
@@ -180,23 +129,38 @@ def _bias_place(job, y, x, i, j):
 
 
 @inline
-def _softmax(job, at, y, x, start, count):
+def _softmax(job, at, y, x, start, count, ahead):
     """Leaves e^(logit - peak) in `job.weights`, and returns the peak and the weights' total."""
     _compare(job, job.q, at, job.queries, job.keys + start, count, job.weights)
     bias, peak = job.bias + at[1] * job.side**2 * LANES, splat(job.bias, -math.inf)
     for i in range(y.keys[1]):
-        row, mask = job.weights + i * x.keys[1] * LANES, _mask(y, i, job.window)
+        row, mask = job.weights + i * x.keys[1] * LANES, hidden_lanes(y, i, job.window)
         for j in range(x.keys[1]):
-            logit = load(row + j * LANES) * job.scale + load(bias + _bias_place(job, y, x, i, j))
+            key = row + slot_of(x, j) * LANES
+            logit = load(key) * job.scale + load(bias + _bias_place(job, y, x, i, j))
             logit = where(mask + load(job.masks + j * LANES) < 0, -math.inf, logit)
-            store(row + j * LANES, logit)
+            store(key, logit)
             peak = where(peak < logit, logit, peak)
-    total = splat(peak, 0)
-    for key in range(0, count * LANES, LANES):
-        weight = exp(load(job.weights + key) - peak)
-        store(job.weights + key, weight)
-        total += weight
+    # A lane without a query may see nothing but a bias of -inf, and must not spread NaN.
+    peak, total = where(splat(peak, -math.inf) < peak, peak, 0), splat(peak, 0)
+    for part in range(TILE):
+        if job.lead:
+            _prefetch(job, at, ahead, part)
+        for key in range(count * part // TILE, count * (part + 1) // TILE):
+            weight = exp(load(job.weights + key * LANES) - peak)
+            store(job.weights + key * LANES, weight)
+            total += weight
     return peak, total
+
+
+@inline
+def _prefetch(job, at, ahead, part):
+    """One of TILE parts of this tile's share in what the next strip will need from memory."""
+    query_maps, key_maps, band, tile, tiles = ahead
+    prefetch_rows(query_maps, at, (part, part + 1), TILE, job.size)
+    done, parts = tile * TILE + part, tiles * TILE
+    rows = (band[1] * done // parts, band[1] * (done + 1) // parts)
+    prefetch_rows(key_maps, (at[0], at[1], band, at[3], at[4]), rows, job.lead, job.size)
 
 
 @inline

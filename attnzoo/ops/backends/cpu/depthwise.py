@@ -9,7 +9,7 @@ from ...dispatch import FastPath
 from ...padding import Padding
 from ..custom_op import dense_heads
 from .eager import first_order, why_not_eager
-from .gelu import gelu
+from .elementary import gelu
 from .launch import Kernel, Scratch, new, share_count, sum_in_order
 from .simd import (
     LANES,

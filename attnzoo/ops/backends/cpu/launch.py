@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .simd import AVX512, LANES, Pointer, whole_vectors
 
-HUGE_PAGE = 2**21
+ALWAYS_FRESH = 2**25  # bytes from which malloc never reuses memory, so every page faults
 _ELEMENTS = {torch.float32: types.float32, torch.float64: types.float64, torch.int64: types.int64}
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
@@ -71,9 +71,8 @@ class Kernel:
         memory = torch.empty(threads, sum(scratch.values()), dtype=torch.uint8, device="cpu")
         address, step = memory.data_ptr(), memory.shape[1]
         for place, size in scratch.items():
-            table[len(header) + place :: len(words)] = range(
-                address, address + threads * step, step
-            )
+            for_each_thread = range(address, address + threads * step, step)
+            table[len(header) + place :: len(words)] = for_each_thread
             address += size
         if _parallel_for(0, threads, 1, _worker().address, table.ctypes.data):
             raise RuntimeError(f"torch could not start the threads of {self.source.__name__}")
@@ -86,7 +85,7 @@ def strided(x: Tensor) -> tuple[Any, ...]:
 
 def on_huge_pages(x: Tensor) -> Tensor:
     """Asks Linux for huge pages under a large new tensor, which saves most of its page faults."""
-    if x.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
+    if x.nbytes >= ALWAYS_FRESH and sys.platform == "linux":
         skipped = -x.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
         _torch.madvise(start, size, mmap.MADV_HUGEPAGE)
@@ -103,7 +102,8 @@ def share_count(units: int, worthwhile: int) -> int:
 
     About one for each `worthwhile` units, but never by the thread count, which would change sums.
     """
-    return min(units, 1 << min(max(units // worthwhile, 4), 64).bit_length() - 1)
+    wanted = min(max(units // worthwhile, 4), 64)
+    return min(units, 2 ** (wanted.bit_length() - 1))  # a power of two divides most evenly
 
 
 def sum_in_order(parts: Tensor, columns: int) -> Tensor:
@@ -160,6 +160,7 @@ def _run_task(_, address, task, arguments):
 
 
 def _work(begin, end, table):
+    """`table` is a header, then each thread's copy of the arguments."""
     words, address, tasks, threads = table[0], table[1], table[2], table[3]
     for thread in range(begin, end):
         for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):

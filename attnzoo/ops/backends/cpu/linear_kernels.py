@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .gelu import gelu
+from .elementary import gelu
 from .launch import Kernel
 from .product import PANEL, STRIP, multiply
 from .simd import (

@@ -4,7 +4,7 @@ A map is (pointer, image step, row step, column step, head step). `at` names a p
 (image, head, run of rows, run of columns, dilation).
 """
 
-from .simd import LANES, fill, function, inline, load, load_first, store, store_first
+from .simd import LANES, fill, function, inline, load, load_first, prefetch, store, store_first
 from .tiling import TILE
 
 
@@ -29,16 +29,29 @@ def gather(source, at, dense, width, size, padded):
 
 
 @function
+def prefetch_rows(maps, at, rows, lead, size):
+    """A range of `rows` of each of several maps, `lead` columns to the right of the patch."""
+    for source in maps:
+        corner, down, across = _corner(source, at)
+        for i in range(rows[0], rows[1]):
+            for j in range(lead, lead + TILE):
+                for c in range(0, size + LANES - 1, LANES):
+                    prefetch(corner + (i * down + j * across + min(c, size - 1)))
+
+
+@function
 def scatter(target, at, dense, width, size, padded, add):
-    """The reverse of `gather`, which may add to what is there."""
+    """The reverse of `gather`, or with `add`, adds to the map and clears `dense` for new sums."""
     corner, down, across = _corner(target, at)
     for c in range(0, size, LANES):
         for i in range(at[2][1]):
             for j in range(at[3][1]):
                 pixel = corner + (i * down + j * across + c)
-                value = load(dense + ((i * width + j) * padded + c))
+                source = dense + ((i * width + j) * padded + c)
+                value = load(source)
                 if add:
                     value += load_first(pixel, size - c)
+                    fill(source, LANES, 0)
                 store_first(pixel, size - c, value)
 
 

@@ -1,6 +1,5 @@
 """Pointers and 16-lane vectors for Numba. LLVM maps a vector to the registers that a CPU has."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -67,7 +66,7 @@ def _widen(context, builder, value, kind, vector):
     return broadcast(builder, context.cast(builder, value, kind, vector.dtype))
 
 
-def _call(builder, name, result, args):
+def call_llvm(builder, name, result, args):
     """Calls one of LLVM's own functions."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), args)
@@ -167,7 +166,7 @@ def prefetch(_, pointer):
 
     def emit(context, builder, signature, args):
         address = builder.bitcast(args[0], cgutils.voidptr_t)
-        _call(builder, "prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
 
     return types.none(pointer), emit
 
@@ -182,8 +181,8 @@ def _masked(_, pointer, count, vector, write):
         place = [vector_at(builder, args[0], args[2].type.element), INT32(1), mask]
         suffix = f"v{LANES}f{vector.dtype.bitwidth}.p0"
         if not write.literal_value:
-            return _call(builder, f"masked.load.{suffix}", args[2].type, [*place, args[2]])
-        _call(builder, f"masked.store.{suffix}", ir.VoidType(), [args[2], *place])
+            return call_llvm(builder, f"masked.load.{suffix}", args[2].type, [*place, args[2]])
+        call_llvm(builder, f"masked.store.{suffix}", ir.VoidType(), [args[2], *place])
         return args[2]
 
     if isinstance(write, types.BooleanLiteral):
@@ -238,39 +237,6 @@ def transpose(_, target, target_row, source, source_row):
             builder.store(vector, row(*args[:2], i), align=1)
 
     return types.none(target, types.int64, source, types.int64), emit
-
-
-# 2^x on [-½, ½], highest power first, fitted by least squares to within float32's rounding.
-_EXP2 = (0.00015370705, 0.0013399848, 0.0096183733, 0.05550329, 0.24022648, 0.69314721, 1.0)
-
-
-@intrinsic
-def exp(_, vector):
-    """e^x for x up to 88. In float32, what would be subnormal is zero."""
-
-    def emit(context, builder, signature, args):
-        kind = args[0].type
-        if vector.dtype == types.float64:
-            return _call(builder, f"exp.v{LANES}f64", kind, args)
-
-        def constant(value):
-            return ir.Constant(kind, [value] * LANES)
-
-        x = builder.fmul(args[0], constant(math.log2(math.e)))
-        # Adding this rounds x, and leaves the exponent of 2^x in the lowest bits.
-        magic = constant(1.5 * 2**23 + 127)
-        rounded = builder.fadd(x, magic)
-        fraction, result = builder.fsub(x, builder.fsub(rounded, magic)), constant(_EXP2[0])
-        for term in _EXP2[1:]:
-            result = builder.fadd(
-                builder.fmul(result, fraction, flags=FUSE), constant(term), flags=FUSE
-            )
-        bits = builder.bitcast(rounded, ir.VectorType(INT32, LANES))
-        power = builder.bitcast(builder.shl(bits, ir.Constant(bits.type, [23] * LANES)), kind)
-        tiny = builder.fcmp_ordered("<", x, constant(-125.0))
-        return builder.select(tiny, constant(0.0), builder.fmul(result, power))
-
-    return vector(vector), emit
 
 
 @inline

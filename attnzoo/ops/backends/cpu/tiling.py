@@ -16,7 +16,8 @@ class Axis(NamedTuple):
     """A *run* is a first position and a count; its pixels lie `dilation` apart."""
 
     tile_count: int
-    tiles: Tensor  # (tiles, 5): the run of queries, the run of keys, the bias index of their firsts
+    # (tiles, 6): the runs of queries and of keys, their firsts' bias index, the first key's slot
+    tiles: Tensor
     starts: Tensor  # (tiles, LANES): which of the tile's keys is the first that each lane sees
 
 
@@ -65,7 +66,9 @@ def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
         end[last] - key,
     )
     lanes = torch.minimum(query[:, None] + torch.arange(TILE, device="cpu"), last[:, None])
-    return torch.stack([*runs, box.bias_index(query, key)], 1), first[lanes] - key[:, None]
+    return torch.stack([*runs, box.bias_index(query, key), key % runs[3] * box.sliding], 1), first[
+        lanes
+    ] - key[:, None]
 
 
 @lru_cache(64)
@@ -73,7 +76,7 @@ def dense_tiling(queries: torch.Size, keys: torch.Size) -> Tiling:
     """Every query sees every key, so the backward pass takes all the rows as one band."""
 
     def tiles(length: int, reach: int) -> list[tuple[Tensor, Tensor]]:
-        runs = [(i, min(TILE, length - i), 0, reach, 0) for i in range(0, length, TILE)]
+        runs = [(i, min(TILE, length - i), 0, reach, 0, 0) for i in range(0, length, TILE)]
         return [(torch.tensor(runs, device="cpu"), torch.zeros(len(runs), TILE, device="cpu"))]
 
     rows, columns = map(tiles, queries, keys)
