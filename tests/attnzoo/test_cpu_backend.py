@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import attnzoo
 from attnzoo import ops, use_backend
 from attnzoo.ops.backends import cpu
-from attnzoo.ops.backends.cpu import attention, attention_kernels
+from attnzoo.ops.backends.cpu import attention, attention_kernels, channel
 from attnzoo.ops.linear import mlp, norm_linear
 from attnzoo.ops.padding import Padding
 
@@ -73,7 +73,7 @@ def test_gradients_are_right_where_bands_and_strips_meet(attend, window, option,
     torch.testing.assert_close(results("cpu"), results("reference"), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["window", "adaptive", "downsampled", "channel", "global"])
+@pytest.mark.parametrize("name", ["window", "adaptive", "downsampled", "global"])
 def test_results_do_not_depend_on_the_thread_count(name):
     block, x = trained(name), torch.randn(2, 101, 13, 20)
     torch.set_num_threads(1)
@@ -81,6 +81,15 @@ def test_results_do_not_depend_on_the_thread_count(name):
     for threads in (2, 5):
         torch.set_num_threads(threads)
         assert identical(step(block, x), expected)
+
+
+def test_sums_between_channels_do_not_depend_on_the_thread_count():
+    # The whole block does: so does the gradient of torch's softmax.
+    a, b = torch.randn(2, 2, 1313, 2, 10)
+    torch.set_num_threads(1)
+    expected = channel._products(a, b)
+    torch.set_num_threads(5)
+    assert torch.equal(channel._products(a, b), expected)
 
 
 def test_python_threads_may_call_at_once():
@@ -212,8 +221,8 @@ def test_second_derivatives_are_refused_with_a_way_out():
 
 def test_a_bias_of_minus_infinity_masks_keys_in_a_partly_filled_tile():
     q, k, v = (torch.randn(1, 5, 6, 1, 4, requires_grad=True) for _ in "qkv")
-    only_itself = torch.full((1, 5, 5), -torch.inf)
-    only_itself[0, 2, 2] = 0
-    out, grad = ops.sliding_attention(q, k, v, 3, bias=only_itself), torch.randn(v.shape)
+    only_itself = torch.full((1, 15, 15), -torch.inf)
+    only_itself[0, 7, 7] = 0
+    out, grad = ops.window_attention(q, k, v, 8, bias=only_itself), torch.randn(v.shape)
     found = out, *torch.autograd.grad(out, (q, k, v), grad)
     torch.testing.assert_close(found, (v, 0 * q, 0 * k, grad))
