@@ -1,6 +1,5 @@
 """Mixed precision and CUDA graphs: what a GPU needs beyond the kernels."""
 
-import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +14,7 @@ from attnzoo.ops.linear import has_hooks
 Model = TypeVar("Model", bound=nn.Module)
 
 EAGER_CALLS = 2  # with one shape in a row, before a graph is worth its capture
+_SETTINGS = {bool, int, float, str}
 
 
 def mixed_precision(device: torch.device | str) -> AbstractContextManager[Any]:
@@ -29,6 +29,10 @@ class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     output: Tensor
+
+
+def _shapes(inputs: tuple[Tensor, ...]) -> list[Any]:
+    return [(x.shape, x.dtype, x.device) for x in inputs]
 
 
 class Graphed:
@@ -52,13 +56,17 @@ class Graphed:
     def mode(self) -> str:
         return "graph" if self._capture else "eager"
 
+    def replays(self, *inputs: Tensor) -> bool:
+        """Whether a call with these inputs would only replay."""
+        ready = self._capture is not None and _shapes(inputs) == self._shapes
+        return ready and not torch.cuda.is_current_stream_capturing()
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         if not (self.capturable and inputs[0].is_cuda) or torch.cuda.is_current_stream_capturing():
             return self.function(*inputs)
-        shapes = [(x.shape, x.dtype, x.device) for x in inputs]
-        if shapes != self._shapes:
+        if _shapes(inputs) != self._shapes:
             self.reset()
-            self._shapes = shapes
+            self._shapes = _shapes(inputs)
         self._calls += 1
         with torch.cuda.device(inputs[0].device):
             if self._calls <= EAGER_CALLS:
@@ -109,6 +117,7 @@ class _OptimizedForward:
         self.net = net
         self.graphed = Graphed(self._mixed)
         self._state: list[Any] = []
+        self._kept: list[Tensor] = []  # so that a replay never reads freed memory
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.net,)  # a copy of the model captures its own graph
@@ -120,18 +129,26 @@ class _OptimizedForward:
     def __call__(self, image: Tensor) -> Tensor:
         if torch.is_grad_enabled() or not image.is_cuda or torch.compiler.is_compiling():
             return self._mixed(image)
+        # Checking the model takes a millisecond, so the replay starts first and may be discarded.
+        early = self.graphed(image) if self.graphed.replays(image) else None
         modules = list(self.net.modules())
         if any(map(has_hooks, modules[1:])):
-            return self._mixed(image)
-        # A graph holds addresses: it sees new values in a weight, but not a new weight or layer.
-        tensors = itertools.chain.from_iterable(
-            (*module._parameters.values(), *module._buffers.values()) for module in modules
-        )
-        addresses = [x.data_ptr() for x in tensors if x is not None]
-        state = [modules, addresses, self.net.training, forced_backend()]
-        if state != self._state:
-            self._state = state
             self.graphed.reset()
+            return self._mixed(image)
+        tensors = [
+            x
+            for module in modules
+            for x in (*module._parameters.values(), *module._buffers.values())
+            if x is not None
+        ]
+        # A graph sees new values in a weight, but not a new weight, layer or setting.
+        settings = [x for module in modules for x in vars(module).values() if type(x) in _SETTINGS]
+        state = [modules, [x.data_ptr() for x in tensors], settings, forced_backend()]
+        if state != self._state:
+            self._state, self._kept = state, [x.detach() for x in tensors]
+            self.graphed.reset()
+        elif early is not None:
+            return early
         return self.graphed(image)
 
 

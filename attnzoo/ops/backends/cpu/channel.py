@@ -9,7 +9,8 @@ from torch import Tensor
 from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
 from ..custom_op import dense_heads
-from .eager import dense, first_order, why_not_eager
+from ..eager import dense, first_order
+from .accepts import why_not_float32
 from .launch import Kernel, Scratch, new, share_count, strided, sum_in_order
 from .product import STRIP, multiply
 from .simd import (
@@ -135,7 +136,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Ten
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
-    if reason := why_not_eager(q, k, v, temperature):
+    if reason := why_not_float32(q, k, v, temperature):
         return reason
     fits = q.ndim == 5 and q.shape == k.shape == v.shape and temperature.shape == q.shape[3:4]
     return None if fits else "q, k, v and the temperature don't match"

@@ -8,7 +8,8 @@ from torch import Tensor
 from ...dispatch import FastPath
 from ...padding import Padding
 from ..custom_op import dense_heads
-from .eager import first_order, why_not_eager
+from ..eager import first_order
+from .accepts import why_not_float32
 from .elementary import gelu
 from .launch import Kernel, Scratch, new, share_count, sum_in_order
 from .simd import (
@@ -208,7 +209,7 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Padding, gated: bool
 def _why_not(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
 ) -> str | None:
-    if reason := why_not_eager(x, weight, bias):
+    if reason := why_not_float32(x, weight, bias):
         return reason
     fits = (
         padding.size == padding.padded

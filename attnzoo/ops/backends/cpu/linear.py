@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from ...dispatch import FastPath
 from ...linear import is_plain
 from ...padding import Padding
+from ..eager import dense, first_order
 from . import linear_kernels as kernels
-from .eager import dense, first_order, why_not_eager
+from .accepts import why_not_float32
 from .launch import Scratch, new, share_count, sum_in_order
 from .linear_kernels import Layer
 from .product import PANEL, STRIP
@@ -90,7 +91,7 @@ def _why_not(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> 
     if not (is_plain(linear, nn.Linear) and (norm is None or is_plain(norm, nn.LayerNorm))):
         return "it reads the weights of only a plain Linear and LayerNorm"
     _, gain, shift, weight, bias = _parameters(norm, linear)
-    if reason := why_not_eager(x, gain, shift, weight, bias):
+    if reason := why_not_float32(x, gain, shift, weight, bias):
         return reason
     fits = (
         padding.size == padding.padded
@@ -121,7 +122,7 @@ def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Any, x: Tensor |
 def _why_not_linear_add(
     hidden: Tensor, padding: Padding, _: bool, linear: Any, x: Tensor | None
 ) -> str | None:
-    if reason := why_not_eager(x) or _why_not(hidden, hidden.shape[-1], None, linear, padding):
+    if reason := why_not_float32(x) or _why_not(hidden, hidden.shape[-1], None, linear, padding):
         return reason
     fits = x is None or x.shape == (*hidden.shape[:-1], len(linear.weight))
     return None if fits else "the residual has another shape than the result"

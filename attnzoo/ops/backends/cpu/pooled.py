@@ -8,9 +8,10 @@ from torch import Tensor
 from ...box import Box
 from ...dispatch import FastPath
 from ..custom_op import dense_heads
+from ..eager import first_order
+from .accepts import why_not_float32
 from .attention import attend, differentiate, make_job
 from .depthwise import image, pixel
-from .eager import first_order, why_not_eager
 from .launch import Kernel, new
 from .simd import LANES, inline, load_first, splat, store_first
 from .tiling import dense_tiling
@@ -42,7 +43,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 
 def _why_not_attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
-    if reason := why_not_eager(q, k, v):
+    if reason := why_not_float32(q, k, v):
         return reason
     if q.ndim != 5 or not k.shape == v.shape == (len(q), *k.shape[1:3], *q.shape[3:]):
         return "q, k and v don't match"
@@ -119,7 +120,7 @@ def _average_pool(x: Tensor, grid: int) -> Tensor:
 
 
 def _why_not_pool(x: Tensor, grid: int) -> str | None:
-    return why_not_eager(x) or (None if grid > 0 else "the grid has no cells")
+    return why_not_float32(x) or (None if grid > 0 else "the grid has no cells")
 
 
 dense_attention = FastPath(_attend, _why_not_attend)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ...dispatch import FastPath
+from ..eager import first_order
+from .accepts import why_not_float32
 from .depthwise import RUN, convolve, gradients, image, pixel, taps
-from .eager import first_order, why_not_eager
 from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, lane_sum, load_first, splat, store_first
 
@@ -136,7 +137,7 @@ def _run(x: Tensor, weight: Tensor, radius: int) -> Tensor:
 
 
 def _why_not(x: Tensor, weight: Tensor, radius: int) -> str | None:
-    if reason := why_not_eager(x, weight):
+    if reason := why_not_float32(x, weight):
         return reason
     fits = x.ndim == 5 and weight.shape == (x.shape[3] * x.shape[4], 1, 3, 3) and radius > 0
     return None if fits else "it takes a 3×3 kernel for each channel, without padding"

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
+from ..eager import first_order
 from .runtime import (
     block_size,
     cdiv,
@@ -19,8 +19,7 @@ from .runtime import (
     pixel_rows,
     splits_for,
     store_rows,
-    why_not_dtype,
-    why_not_opaque,
+    why_not_kernel,
     zeros,
 )
 from .sums import total_of
@@ -106,7 +105,7 @@ class _Gram(torch.autograd.Function):
         return _sum_products(q, k)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         q, k = ctx.saved_tensors
         matrix, q_gain, k_gain = grad[:, :, :-2], 2 * grad[:, :, -2], 2 * grad[:, :, -1]
@@ -120,7 +119,7 @@ class _Mix(torch.autograd.Function):
         return _mixed(v, weights)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         v, weights = ctx.saved_tensors
         return _mixed(dy, weights.mT), _sum_products(dy, v)[:, :, :-2]
@@ -133,10 +132,10 @@ def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, siz
     return _Mix.apply(v, channel_weights(cosines, temperature, size))
 
 
-def _why_not(q: Tensor, *_: Any) -> str | None:
+def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
     if q.shape[-1] > LARGEST_HEAD:
         return f"its heads have at most {LARGEST_HEAD} channels"
-    return why_not_opaque(q) or why_not_dtype(q.dtype)
+    return why_not_kernel(q, k, v, temperature)
 
 
 channel_attention = FastPath(_channel_attention, _why_not)

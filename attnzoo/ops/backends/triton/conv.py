@@ -11,20 +11,19 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ...conv import Output
 from ...dispatch import FastPath
 from ...linear import is_plain
 from ...precision import HALF, compute_dtype
+from ..eager import first_order
 from .matmul import tile_for
 from .matmul_kernels import accumulate
 from .runtime import (
     Constants,
     cdiv,
     load_rows,
-    why_not_dtype,
-    why_not_opaque,
+    why_not_kernel,
     why_not_weights,
     zeros,
 )
@@ -110,7 +109,7 @@ class _Convolve(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, matrix, weight), plan = ctx.saved_tensors, ctx.plan
         batch, height, width, _ = x.shape
@@ -138,6 +137,8 @@ def _convolve(x: Tensor, conv: Any, output: Output) -> Tensor:
 
 
 def _why_not(x: Tensor, conv: Any, output: Output) -> str | None:
+    if reason := why_not_kernel(x):
+        return reason
     if x.dtype not in HALF or x.dtype != compute_dtype(x) or x.shape[-1] % 8:
         return "its input is in half precision, with a multiple of 8 channels"
     if not is_plain(conv, nn.Conv2d) or conv.in_channels > x.shape[-1]:
@@ -145,7 +146,7 @@ def _why_not(x: Tensor, conv: Any, output: Output) -> str | None:
     shape = (*conv.kernel_size, *conv.stride, *conv.dilation, conv.groups)
     if (*shape, conv.padding, conv.padding_mode) != (3, 3, 1, 1, 1, 1, 1, (1, 1), "zeros"):
         return "it is a dense 3×3 convolution that keeps the size"
-    return why_not_opaque(x) or why_not_dtype(x.dtype) or why_not_weights(x, conv)
+    return why_not_weights(x, conv)
 
 
 convolve = FastPath(_convolve, _why_not)

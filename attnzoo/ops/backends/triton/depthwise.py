@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from ...padding import Padding
 from ...precision import compute_dtype
+from ..eager import first_order
 from .runtime import (
     Constants,
     cdiv,
@@ -22,8 +22,7 @@ from .runtime import (
     splits_for,
     store_rows,
     unpadded,
-    why_not_dtype,
-    why_not_opaque,
+    why_not_kernel,
     zeros,
 )
 from .sums import total_of
@@ -169,7 +168,7 @@ class _Depthwise(torch.autograd.Function):
         return _run(x, weight, bias, None, plan)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         dy = _run(x, weight, bias, dy.contiguous(), ctx.plan) if ctx.plan.gated else dy.contiguous()
@@ -189,10 +188,10 @@ def _depthwise_conv(
     return _Depthwise.apply(x.to(compute_dtype(x)).contiguous(), weight.contiguous(), bias, plan)
 
 
-def _why_not(x: Tensor, weight: Tensor, *_: Any) -> str | None:
+def _why_not(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> str | None:
     if weight.shape[-2:] != (3, 3):
         return "its kernel is 3×3"
-    return why_not_opaque(x) or why_not_dtype(compute_dtype(x))
+    return why_not_kernel(x, weight, bias)
 
 
 depthwise_conv = FastPath(_depthwise_conv, _why_not)

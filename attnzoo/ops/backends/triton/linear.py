@@ -5,15 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from ...linear import is_plain
 from ...padding import Padding
 from ...precision import HALF, compute_dtype
+from ..eager import first_order
 from .matmul import Product, mlp_forward
 from .norm import why_not_norm
-from .runtime import why_not_dtype, why_not_opaque, why_not_weights
+from .runtime import why_not_kernel, why_not_weights
 from .weights import Parameters, Side
 
 WIDEST_MLP, WIDEST_INPUT = 256, 4096
@@ -41,7 +41,7 @@ class _NormLinear(torch.autograd.Function):
         return product.forward(x, None, statistics), x
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor | None, dresidual: Tensor | None) -> tuple[Any, ...]:
         x, statistics, *parameters = ctx.saved_tensors
         if dy is None:
@@ -60,7 +60,7 @@ class _LinearAdd(torch.autograd.Function):
         return product.forward(hidden, x, None)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         hidden, *parameters = ctx.saved_tensors
         dhidden, grads = ctx.product.backward(Parameters(*parameters), hidden, dy)
@@ -77,7 +77,7 @@ class _MLP(torch.autograd.Function):
         return mlp_forward(x, first, second, saved)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, statistics, slope, hidden, *parameters = ctx.saved_tensors
         first, second = ctx.products
@@ -123,7 +123,7 @@ def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding) -
 
 def _why_not(x: Tensor, norm: Any, linear: Any, inputs: int) -> str | None:
     dtype = compute_dtype(x)
-    if reason := why_not_opaque(x) or why_not_dtype(dtype):
+    if reason := why_not_kernel(x):
         return reason
     if dtype not in HALF or x.shape[-1] > WIDEST_INPUT:
         return "cuBLAS does this product as well"

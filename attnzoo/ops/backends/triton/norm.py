@@ -6,18 +6,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
 from ...linear import is_plain
+from ..eager import first_order
 from .runtime import (
     block_size,
     cdiv,
     launch,
     load_rows,
     store_rows,
-    why_not_dtype,
-    why_not_opaque,
+    why_not_kernel,
     why_not_weights,
 )
 from .sums import total_of
@@ -71,7 +70,7 @@ class _LayerNorm(torch.autograd.Function):
         return _run(x, gain, shift, None, eps)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, shift = ctx.saved_tensors
         dx, partial = _run(x, gain, shift, dy.contiguous(), ctx.eps)
@@ -80,6 +79,8 @@ class _LayerNorm(torch.autograd.Function):
 
 
 def why_not_norm(x: Tensor, norm: Any, dim: int) -> str | None:
+    if reason := why_not_kernel(x):
+        return reason
     if not is_plain(norm, nn.LayerNorm) or norm.weight is None or norm.weight.shape != (dim,):
         return "the norm is customised"
     if x.shape[-1] > WIDEST_NORM:
@@ -89,5 +90,5 @@ def why_not_norm(x: Tensor, norm: Any, dim: int) -> str | None:
 
 layer_norm = FastPath(
     lambda x, norm, dim: _LayerNorm.apply(x.contiguous(), norm.weight, norm.bias, norm.eps),
-    lambda x, norm, dim: why_not_opaque(x) or why_not_dtype(x.dtype) or why_not_norm(x, norm, dim),
+    why_not_norm,
 )

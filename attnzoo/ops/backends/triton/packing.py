@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...dispatch import FastPath
-from .runtime import cdiv, launch, load_rows, pixel_rows, store_rows, why_not_opaque
+from .runtime import cdiv, launch, load_rows, pixel_rows, store_rows, why_not_kernel
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -32,8 +32,8 @@ def _pack(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return packed
 
 
-def _why_not(q: Tensor, *_: Tensor) -> str | None:
-    return "it has no gradient" if torch.is_grad_enabled() else why_not_opaque(q)
+def _why_not(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    return "it has no gradient" if torch.is_grad_enabled() else why_not_kernel(q, k, v)
 
 
 pack = FastPath(_pack, _why_not)

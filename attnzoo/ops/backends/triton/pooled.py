@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...box import Box
 from ...dispatch import FastPath
+from ..eager import first_order
 from . import box as sliding
 from .pooled_kernels import pool, pooled_backward, pooled_forward, unpool
-from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for, why_not_opaque
+from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for, why_not_kernel
 from .sums import total_of
 
 LARGEST_GRID = 8
@@ -57,7 +57,7 @@ class _Pooled(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, alpha, pooled, local, lse = ctx.saved_tensors
         batch, height, width, heads, dim = q.shape
@@ -86,7 +86,7 @@ def _why_not(
         return f"its grid is at most {LARGEST_GRID}"
     if grid > 4 and q.shape[-1] * q.element_size() > 256:
         return "so many keys of this size don't fit in shared memory"
-    return why_not_opaque(q) or sliding.why_not(q, k, v, bias, box, scale)
+    return why_not_kernel(q, k, v, bias) or sliding.why_not(q, k, v, bias, box, scale)
 
 
 def _tea(

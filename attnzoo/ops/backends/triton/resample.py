@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...dispatch import FastPath
+from ..eager import first_order
 from .runtime import (
     Constants,
     block_size,
@@ -24,8 +24,7 @@ from .runtime import (
     pixel_pair,
     store_rows,
     unpadded,
-    why_not_dtype,
-    why_not_opaque,
+    why_not_kernel,
 )
 from .sums import total_of
 
@@ -253,7 +252,7 @@ class _Resample(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
         k, v, k_weight, v_weight, offsets = ctx.saved_tensors
         (batch, height, width), plan = k.shape[:3], ctx.plan
@@ -274,7 +273,7 @@ class _Resample(torch.autograd.Function):
 def _why_not(k: Tensor, v: Tensor, k_weight: Tensor, v_weight: Tensor, radius: int) -> str | None:
     if k_weight.shape[-1] > LARGEST_KERNEL or radius > LARGEST_RADIUS:
         return f"its kernel is at most {LARGEST_KERNEL}, and its radius at most {LARGEST_RADIUS}"
-    return why_not_opaque(k) or why_not_dtype(k.dtype)
+    return why_not_kernel(k, v, k_weight, v_weight)
 
 
 resample_pair = FastPath(_Resample.apply, _why_not)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...precision import HALF
+from ...precision import HALF, compute_dtype
+from ..eager import why_not_eager
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -30,21 +31,16 @@ def why_not_dtype(dtype: torch.dtype) -> str | None:
     return "Triton's interpreter lacks bfloat16" if INTERPRETED and dtype == HALF[0] else None
 
 
-def why_not_opaque(x: Tensor) -> str | None:
-    """For kernels that torch can't look into. A tracer gets the definition, and fuses that."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return "the call is being traced"
-    if torch._C._are_functorch_transforms_active():
-        return "the call is inside a torch.func transform"
-    return None if x.numel() else "the input is empty"
+def why_not_kernel(x: Tensor, *others: Tensor | None) -> str | None:
+    return why_not_eager(x, *others) or why_not_dtype(compute_dtype(x))
 
 
 def why_not_weights(x: Tensor, module: Any) -> str | None:
-    for tensor in (module.weight, module.bias):
-        plain = type(tensor) in (torch.nn.Parameter, Tensor) and tensor.device == x.device
-        if tensor is not None and not (plain and (tensor.ndim > 2 or tensor.is_contiguous())):
-            return "a parameter is not a dense tensor on the input's device"
-    return None
+    """`why_not_kernel`, for a kernel that reads a module's weight and bias in place."""
+    vectors = [w for w in (module.weight, module.bias) if w is not None and w.ndim <= 2]
+    if not all(w.is_contiguous() for w in vectors):
+        return "a parameter is not dense"
+    return why_not_kernel(x, module.weight, module.bias)
 
 
 class Constants:

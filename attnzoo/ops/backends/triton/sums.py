@@ -28,4 +28,5 @@ def total_of(parts: Tensor) -> Tensor:
     totals = parts.new_empty(splits, *parts.shape[1:], dtype=torch.float32)
     tile = (32, 128) if width > 4096 else (256, 32 // parts.element_size())
     launch(_column_sums, (cdiv(width, tile[1]), splits), parts, totals, rows, width, *tile)
-    return totals[0] if splits == 1 else total_of(totals)
+    # Half precision always takes both passes, so a larger image needs no new kernel.
+    return totals[0] if splits == 1 and parts.dtype == totals.dtype else total_of(totals)

@@ -1,4 +1,4 @@
-"""What the kernels ask of a call, box attention apart. Where they decline, definitions run."""
+"""For fast paths that torch can't look into: when they must stand aside, and what they lack."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 
 def why_not_eager(*tensors: Tensor | None) -> str | None:
-    """Kernels read memory directly, where nothing that follows torch's operators can see them."""
+    """Kernels read memory directly, so whatever follows torch's operators gets the definition."""
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -19,15 +19,12 @@ def why_not_eager(*tensors: Tensor | None) -> str | None:
         or forward_ad._current_level >= 0
     ):
         return "the call is being traced or transformed"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    for x in tensors:
-        if x is None:
-            continue
+    present = [x for x in tensors if x is not None]
+    for x in present:
         if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
             return "it takes only plain tensors"
-        if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
-            return "it takes only float32 tensors on a CPU that are not empty"
+        if x.device != present[0].device or not x.numel():
+            return "it takes only tensors on one device that are not empty"
     return None
 
 
@@ -38,7 +35,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*args: Any) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "the cpu backend has no second derivatives: to use create_graph=True, "
+                "attnzoo's kernels have no second derivatives: to use create_graph=True, "
                 'run the forward pass under attnzoo.use_backend("portable")'
             )
         return backward(*args)
