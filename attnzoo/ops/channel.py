@@ -10,7 +10,7 @@ from .precision import no_autocast, wide_dtype
 EPSILON = 1e-12  # the least length by which a channel is divided
 
 
-@operator()
+@operator("fusion")
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
     """Mixes each head's channels by their cosine similarity over the map, times `temperature`.
 

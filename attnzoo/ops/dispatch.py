@@ -17,8 +17,8 @@ from . import backends
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Role = Literal["attention", "fusion", "support"]
-"""`use_backend` is binding for attention, and a preference for support. A fusion's definition
-calls attention operators, so no other backend than the chosen one may take it over."""
+"""`use_backend` is binding for attention, and a preference for support. A fusion is attention that
+only some backends offer: if the chosen one doesn't, its definition runs, never another backend."""
 
 BACKENDS = ("triton", "cpu", "portable", "natten", "xformers", "flex", "reference")
 FASTEST_FIRST = {"cuda": ("triton", "portable"), "cpu": ("cpu", "portable")}

@@ -16,7 +16,7 @@ def average_pool(x: Tensor, grid: int) -> Tensor:
     return pooled.permute(0, 2, 3, 1).unflatten(3, x.shape[3:])
 
 
-@operator()
+@operator("fusion")
 def pooled_attention(
     q: Tensor,
     keys: Tensor,
