@@ -121,14 +121,17 @@ class SwinIR(Restorer):
                     parameter.mul_(0.01)
 
     def restore(self, image: Tensor) -> Tensor:
+        restored = self.upsampler(self._features(image))
+        if not self.image_skip:
+            return (restored + self.mean).permute(0, 3, 1, 2)
+        enlarged = F.interpolate(image, scale_factor=self.scale, mode="bilinear")
+        return enlarged + restored.permute(0, 3, 1, 2)
+
+    def _features(self, image: Tensor) -> Tensor:
         width = aligned(self.dim, image).padded
         centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
         shallow = convolve(centred, self.first, Output(width, unrounded=True))
         shallow = shallow.to(compute_dtype(image))
         deep = self.groups(layer_norm(shallow, self.first_norm, self.dim))
         deep = layer_norm(deep, self.last_norm, self.dim)
-        restored = self.upsampler(convolve(deep, self.last, Output(width, residual=shallow)))
-        if not self.image_skip:
-            return (restored + self.mean).permute(0, 3, 1, 2)
-        enlarged = F.interpolate(image, scale_factor=self.scale, mode="bilinear")
-        return enlarged + restored.permute(0, 3, 1, 2)
+        return convolve(deep, self.last, Output(width, residual=shallow))
