@@ -1,11 +1,25 @@
 """Multiply-accumulates of convolutions and matrix products, counted by tracing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .ops.dispatch import use_counting
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each layer gets its own mode back."""
+    modes = {child: child.training for child in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for child, training in modes.items():
+            child.training = training
 
 
 def macs(module: nn.Module, *inputs: Tensor) -> int:
@@ -16,22 +30,19 @@ def macs(module: nn.Module, *inputs: Tensor) -> int:
         return sdpa_flop_count(q, k, v)
 
     formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: cpu_sdpa}
-    modes = {child: child.training for child in module.modules()}
-    module.eval()  # counting must not move running statistics
     # torch's own attention layers would run as one opaque operator.
     opaque = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
             torch.no_grad(),
+            evaluating(module),  # counting must not move running statistics
             use_counting() as attention_macs,
             FlopCounterMode(display=False, custom_mapping=formulas) as counter,
         ):
             module(*inputs)
     finally:
         torch.backends.mha.set_fastpath_enabled(opaque)
-        for child, training in modes.items():
-            child.training = training
     return counter.get_total_flops() // 2 + sum(attention_macs)
 
 

@@ -98,6 +98,8 @@ def build(name: str, dim: int, **options: Any) -> Any:
         for option in options.keys() - entry.options.keys():
             raise unknown(f"{entry.name} option", option, entry.options)
     block = entry.cls(dim=dim, **options)
+    if not hasattr(block, "dim"):
+        vars(block)["dim"] = dim
     vars(block)["_built_as"] = {"name": entry.name, **options}
     return block
 

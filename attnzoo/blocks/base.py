@@ -20,14 +20,20 @@ class Attention(nn.Module):
     multiple: int = 1
     """Restorers pad an image so that the sides of this block's map are multiples of it."""
 
-    def __init__(self, dim: int) -> None:
+    dim: int
+
+    def __init__(self, dim: int | None = None) -> None:
         super().__init__()
-        self.dim = positive("dim", dim)
+        if dim is not None:  # or else `build` sets it
+            self.dim = positive("dim", dim)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls):
             cls.forward = _with_contract(cls.forward)  # type: ignore[method-assign]
+        # The count of one of our blocks would miss whatever a subclass adds.
+        if "macs" not in vars(cls) and cls.macs.__module__.startswith("attnzoo."):
+            cls.macs = Attention.macs  # type: ignore[method-assign]
 
     def macs(self, height: int, width: int) -> int:
         """Multiply-accumulates for one map. Unless a block declares them, they are traced."""
@@ -40,17 +46,20 @@ class Attention(nn.Module):
 
 def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(forward)
-    def checked(self: Attention, x: Tensor, size: tuple[int, int] | None = None) -> Tensor:
-        if x.ndim == 3 and size is not None and x.shape[1:] == (size[0] * size[1], self.dim):
-            return forward(self, x.unflatten(1, size)).flatten(1, 2)
+    def checked(self: Attention, x: Tensor, *args: Any, size: Any = None, **kwargs: Any) -> Tensor:
+        dim = getattr(self, "dim", x.shape[-1])
+        if x.ndim == 3 and size is None and args and isinstance(args[0], tuple | list):
+            size, args = args[0], args[1:]
+        if x.ndim == 3 and size is not None and x.shape[1:] == (size[0] * size[1], dim):
+            return forward(self, x.unflatten(1, size), *args, **kwargs).flatten(1, 2)
         sized = size is None or tuple(size) == tuple(x.shape[1:3])
-        if x.ndim == 4 and x.shape[3] == self.dim and sized:
-            return forward(self, x)
+        if x.ndim == 4 and x.shape[3] == dim and sized:
+            return forward(self, x, *args, **kwargs)
         message = (
-            f"{type(self).__name__} expects (B, H, W, {self.dim}), or (B, H*W, {self.dim}) with "
+            f"{type(self).__name__} expects (B, H, W, {dim}), or (B, H*W, {dim}) with "
             f"size=(H, W), but got {tuple(x.shape)}" + (f" with size={size}" if size else "")
         )
-        if x.ndim == 4 and x.shape[1] == self.dim:
+        if x.ndim == 4 and x.shape[1] == dim:
             message += ". For a (B, C, H, W) tensor, pass x.permute(0, 2, 3, 1)"
         raise ValueError(message)
 
@@ -66,6 +75,8 @@ def add_attention(x: Tensor, norm: nn.Module, block: nn.Module, dim: int) -> Ten
     padding = Padding(dim, x.shape[-1])
     real = norm(padding.crop(x))
     y = block(real)
+    if not isinstance(y, Tensor):
+        raise ValueError(f"{type(block).__name__} must return one tensor, not a {type(y).__name__}")
     if y.shape != real.shape:
         raise ValueError(
             f"{type(block).__name__} must keep the shape (B, H, W, C), but turned "
@@ -78,6 +89,12 @@ def positive(name: str, value: int) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
     return value
+
+
+def switch(name: str, value: bool) -> bool:
+    if value not in (True, False):  # a misspelt "false" would count as true
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 def head_count(dim: int, num_heads: int | None) -> int:

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops import channel_attention, depthwise_conv
+from ..ops import channel_attention
+from ..ops.depthwise import depthwise_layer
 from ..ops.linear import linear_add, norm_linear
 from ..ops.packing import unpack_qkv
 from ..ops.padding import aligned
@@ -36,7 +37,7 @@ class ChannelAttention(Attention):
     def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
         heads = aligned(self.dim // self.num_heads, x)
         qkv, x = norm_linear(x, norm, self.qkv, self.dim, heads)
-        qkv = depthwise_conv(qkv, self.depthwise.weight, None, heads, False)
+        qkv = depthwise_layer(qkv, self.depthwise, heads, False)
         q, k, v = unpack_qkv(qkv.unflatten(3, (3, self.num_heads, heads.padded)))
         out = channel_attention(q, k, v, self.temperature, heads.size).flatten(3)
         return linear_add(out, heads, False, self.proj, None if norm is None else x)

@@ -3,6 +3,7 @@ from torch import Tensor
 from ..ops import sliding_attention
 from ..ops.box import Box
 from ..registry import register
+from .base import switch
 from .qkv import QKVAttention, bias_table
 
 TEAFORMER = "Hu et al. 2025 (TEAFormer)"
@@ -31,7 +32,8 @@ class SlidingAttention(QKVAttention):
     ) -> None:
         super().__init__(dim, num_heads=num_heads)
         Box(window_size, True, 0, dilation).check()
-        self.window_size, self.dilation, self.rel_pos_bias = window_size, dilation, rel_pos_bias
+        self.window_size, self.dilation = window_size, dilation
+        self.rel_pos_bias = switch("rel_pos_bias", rel_pos_bias)
         self.bias = bias_table(self.num_heads, window_size) if rel_pos_bias else None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from ..ops.box import Box
 from ..ops.pooling import tea_attention
 from ..registry import register
 from .adaptive import Offsets
-from .base import positive
+from .base import positive, switch
 from .downsampled import checked_pool
 from .sliding import TEAFORMER, SlidingAttention
 
@@ -36,7 +36,7 @@ class TEAttention(SlidingAttention):
             dilation=dilation,
             rel_pos_bias=rel_pos_bias,
         )
-        self.offset_kernel, self.adaptive = offset_kernel, adaptive
+        self.offset_kernel, self.adaptive = offset_kernel, switch("adaptive", adaptive)
         self.grid, self.pool = positive("grid", grid), checked_pool(pool)
         self.offsets = Offsets(dim, offset_kernel, window_size) if adaptive else None
         # With the pooled branch at zero, a new block computes what `sliding` does.

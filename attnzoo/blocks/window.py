@@ -3,7 +3,7 @@ from torch import Tensor
 from ..ops import window_attention
 from ..ops.box import Box
 from ..registry import register
-from .base import positive
+from .base import positive, switch
 from .qkv import QKVAttention, bias_table
 
 
@@ -27,7 +27,7 @@ class WindowAttention(QKVAttention):
         self.window_size = self.multiple = positive("window_size", window_size)
         self.shift = layer_index % 2 * (window_size // 2) if shift is None else shift
         Box(window_size, False, self.shift).check()
-        self.rel_pos_bias, self.layer_index = rel_pos_bias, layer_index
+        self.rel_pos_bias, self.layer_index = switch("rel_pos_bias", rel_pos_bias), layer_index
         self.bias = bias_table(self.num_heads, window_size) if rel_pos_bias else None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

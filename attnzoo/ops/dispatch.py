@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from ..suggest import unknown
 from . import backends
@@ -84,7 +85,16 @@ def import_error(name: str) -> str | None:
     return _import_errors[name]
 
 
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or (
+        not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    )
+
+
 def _why_unavailable(name: str, device: torch.device) -> str | None:
+    if name in ("triton", "cpu") and transformed():  # a kernel would drop tangents, silently
+        return "its kernels take no part in torch.func or forward-mode differentiation"
     if torch.compiler.is_compiling():
         from .traced import constant_import_error
 

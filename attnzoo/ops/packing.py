@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import operator
+from .dispatch import operator, transformed
 
 
 @operator()
@@ -14,15 +14,10 @@ def pack(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class _Unpack(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(qkv: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, qkv: Tensor) -> tuple[Tensor, ...]:
+        ctx.shape = qkv.shape
         return qkv.unbind(3)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Any) -> None:
-        ctx.shape = inputs[0].shape
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
@@ -36,6 +31,6 @@ class _Unpack(torch.autograd.Function):
 
 def unpack_qkv(qkv: Tensor) -> tuple[Tensor, ...]:
     """`qkv.unbind(3)`, for kernels that write the three gradients side by side."""
-    if qkv.requires_grad and not torch.compiler.is_compiling():
+    if qkv.requires_grad and not (torch.compiler.is_compiling() or transformed()):
         return _Unpack.apply(qkv)
     return qkv.unbind(3)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import attnzoo
 from attnzoo.symmetry import relative_error
@@ -137,3 +138,26 @@ def test_sliding_is_nattens_neighborhood_attention(window, dilation):
     x = torch.randn(2, 17, 22, 64)
     with torch.no_grad():
         torch.testing.assert_close(block(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", ["window", "sliding"])
+def test_forward_mode_and_torch_func_get_the_true_derivative(name):
+    block = perturb(attnzoo.build(name, dim=8)).double()
+    x, tangent = torch.randn(2, 1, 5, 6, 8, dtype=torch.float64)
+    wanted = (block(x + 1e-6 * tangent) - block(x - 1e-6 * tangent)) / 2e-6
+    torch.testing.assert_close(torch.func.jvp(block, (x,), (tangent,))[1], wanted)
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(block(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(found, wanted)
+    compiled = torch.compile(lambda x: torch.func.jvp(block, (x,), (tangent,)), backend="eager")
+    torch.testing.assert_close(compiled(x)[1], wanted)
+    gradient = torch.func.grad(lambda x: block(x).sum())(x)
+    torch.testing.assert_close((gradient * tangent).sum(), wanted.sum())
+    with attnzoo.use_backend("cpu"), pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(block, (x,), (tangent,))
+
+
+def test_second_derivatives_of_attention_point_to_the_portable_backend():
+    q = torch.randn(1, 4, 4, 1, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="portable"):
+        torch.autograd.grad(attnzoo.ops.sliding_attention(q, q, q).sum(), q, create_graph=True)

@@ -63,6 +63,8 @@ def test_the_promised_defaults():
         ("global", {"position": "sinusiod"}, "did you mean 'sinusoid'"),
         ("tea", {"pool": "average"}, "unknown pool"),
         ("adaptive", {"offset_kernel": 2}, "must be odd"),
+        ("tea", {"adaptive": "flase"}, "adaptive must be true or false"),
+        ("window", {"rel_pos_bias": "none"}, "rel_pos_bias must be true or false"),
     ],
 )
 def test_a_mistake_is_named(name, options, message):
@@ -106,3 +108,30 @@ def test_a_spec_builds_the_same_block(name):
     again = attnzoo.build_at(attnzoo.spec(block), 24)
     again.load_state_dict(block.state_dict())
     assert torch.equal(again(x), block(x))
+
+
+def test_a_subclass_may_leave_out_dim_and_take_more_arguments():
+    @attnzoo.register("mine")
+    class Mine(attnzoo.Attention):
+        def __init__(self, dim):
+            super().__init__()
+            self.linear = nn.Linear(dim, dim)
+
+        def forward(self, x, gain=1):
+            return gain * self.linear(x)
+
+    block, x = attnzoo.build("mine", dim=6), torch.randn(1, 4, 5, 6)
+    assert block.macs(4, 5) == 4 * 5 * 6 * 6
+    assert torch.equal(block(x, 2), 2 * block(x))
+    tokens, wanted = x.flatten(1, 2), 2 * block(x).flatten(1, 2)
+    assert torch.equal(block(tokens, size=(4, 5), gain=2), wanted)
+    assert torch.equal(block(tokens, (4, 5), 2), wanted)
+    assert Mine(6)(x).shape == x.shape
+
+
+def test_a_subclass_of_our_block_counts_what_it_adds():
+    class Mine(attnzoo.info("sliding").cls):
+        def forward(self, x):
+            return self.proj(super().forward(x))
+
+    assert Mine(6).macs(4, 5) == attnzoo.build("sliding", dim=6).macs(4, 5) + 4 * 5 * 6 * 6

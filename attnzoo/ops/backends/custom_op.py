@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ..box import Box
 from ..precision import wide_dtype
+from .eager import first_order
 
 
 def box_operator(
@@ -53,6 +54,7 @@ def box_operator(
         found = backward(*inputs, out.contiguous(), lse.contiguous(), dout.contiguous(), dlse, dqkv)
         return dqkv, dbias if found is None else found.to(dbias.dtype).contiguous()
 
+    @first_order
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         q, k, v, bias, out, lse = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout

@@ -6,19 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 
 def why_not_eager(*tensors: Tensor | None) -> str | None:
     """Kernels read memory directly, so whatever follows torch's operators gets the definition."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
-        return "the call is being traced or transformed"
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or torch._C._len_torch_dispatch_stack():
+        return "the call is being traced"
     present = [x for x in tensors if x is not None]
     for x in present:
         if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
