@@ -1,13 +1,15 @@
 """Blocks that live in a user's own file, named as `my_file.py:MyBlock`."""
 
+import dis
 import hashlib
 import inspect
+import re
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import decode_source
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -77,8 +79,40 @@ def _source_digest(cls: type) -> str:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if file and Path(file).is_file():
         return _digest([_source(Path(file))])
-    # Defined in a notebook or at a prompt.
-    return _digest(_bytecode(f.__code__) for f in vars(cls).values() if inspect.isfunction(f))
+    return _digest(_definitions(cls, cls.__module__, set()))
+
+
+def _definitions(value: Any, module: str, seen: set[int]) -> Iterator[str]:
+    """For a notebook or a prompt: the code and constants there that `value` reaches by name."""
+    if isinstance(value, int | float | str | tuple):
+        yield re.sub(r" at 0x\w+", "", repr(value))
+        return
+    value = value.fget if isinstance(value, property) else value
+    if isinstance(value, FunctionType | staticmethod):
+        value = inspect.unwrap(value)  # `Attention` wraps `forward`
+    if getattr(value, "__module__", None) != module or id(value) in seen:
+        return
+    seen.add(id(value))
+    parts: list[Any] = []
+    if isinstance(value, type):
+        # Python's own entries include the class's line number.
+        own = (v for k, v in vars(value).items() if callable(v) or not k.startswith("__"))
+        parts = [*value.__bases__, *own]
+    elif inspect.isfunction(value):
+        parts = [value.__defaults__, tuple((value.__kwdefaults__ or {}).items())]
+        for code in _nested(value.__code__):
+            parts += [(code.co_code, code.co_names), *code.co_consts]
+            reads = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+            parts += map(value.__globals__.get, reads)
+    for part in parts:
+        yield from _definitions(part, module, seen)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
 
 
 def failure_in_user_code(error: BaseException) -> str | None:
@@ -106,6 +140,7 @@ def _run_file(path: Path) -> ModuleType:
         sys.path.remove(str(path.parent))
     # Modules that the file imports from beside it are part of the block: hash them too, and
     # forget them, so that the next load sees their edits.
+    names = [module.__name__]
     for name in sorted(set(sys.modules) - imported_before):
         file, top = getattr(sys.modules[name], "__file__", None) or "", name.partition(".")[0]
         beside = (
@@ -113,18 +148,14 @@ def _run_file(path: Path) -> ModuleType:
         )
         if beside and file.endswith(".py") and top not in ("attnzoo", "restorers"):
             sources.append(_source(Path(file)))
+            names.append(name)
             del sys.modules[name]
-    _digests[module.__name__] = _digest(sources)
+    _digests.update(dict.fromkeys(names, _digest(sources)))
     return module
 
 
 def _source(path: Path) -> str:
     return decode_source(path.read_bytes())
-
-
-def _bytecode(code: CodeType) -> str:
-    constants = [_bytecode(c) if isinstance(c, CodeType) else c for c in code.co_consts]
-    return repr((code.co_code, code.co_names, constants))
 
 
 def _digest(sources: Iterable[str]) -> str:

@@ -41,6 +41,8 @@ def ablate(
     `attention` replaces its rows with these blocks, and `extra_rows` adds to them.
     """
     name, values = read_values(DEFAULT_RECIPE if config is None else config)
+    if "rows" in overrides:  # first, or it would drop the extra rows
+        values["rows"] = overrides.pop("rows")
     values = _with_rows(values, attention, extra_rows or {})
     study = checked(AblationConfig, overridden(values, overrides))
     folder, device = output_folder(out, name), pick_device(device)
@@ -75,7 +77,7 @@ def _with_rows(
     if attention is not None:
         blocks = attention.split(",") if isinstance(attention, str) else attention
         rows = [block.strip() for block in blocks if block.strip()]
-    rows = labelled(rows) if isinstance(rows, list) else rows
+    rows = labelled(rows) if isinstance(rows, list | tuple) else rows
     if not isinstance(rows, Mapping):
         raise ValueError("config key rows: write one `label: block` line for each row")
     rows = {**rows, **extra_rows}

@@ -156,8 +156,11 @@ def labelled(blocks: list[Any] | tuple[Any, ...]) -> dict[str, str]:
     """Rows named after their blocks; `my_file.py:MyBlock` is labelled `MyBlock`."""
     rows: dict[str, str] = {}
     for block in blocks:
-        if not isinstance(block, str):
-            raise ValueError("a row with options needs a label: write `rows` as `label: block`")
+        if not isinstance(block, str) or "=" in block.rpartition(":")[2]:
+            raise ValueError(
+                "a row with options needs a label: use --row LABEL=BLOCK:OPTION=VALUE, "
+                "or write `rows` as `label: {name: BLOCK, OPTION: VALUE}`"
+            )
         label = block.rpartition(":")[2]
         if label in rows:
             raise ValueError(f"two rows would be labelled {label!r}: use --row LABEL={block}")

@@ -15,7 +15,7 @@ from restorers.devices import Device, pick_device
 from restorers.evaluation.cost import Cost, block_cost, restorer_cost
 from restorers.models import PRESETS, build
 from restorers.models.checkpoint import load
-from restorers.user_blocks import is_reference, load_block, with_blocks_loaded
+from restorers.user_blocks import failure_in_user_code, is_reference, load_block, with_blocks_loaded
 
 BLOCK_DIM = 180
 
@@ -38,11 +38,15 @@ def profile(
     if min(size) < 1:
         raise ValueError(f"the size must be positive, not {size}")
     device = pick_device(device)
-    module, dim = _resolve(model, blocks, options)
-    with attnzoo.use_backend(backend) if backend else nullcontext():
-        if dim is None:
-            return restorer_cost(module, size, device)
-        return block_cost(module, dim, size, device)
+    try:
+        module, dim = _resolve(model, blocks, options)
+        with attnzoo.use_backend(backend) if backend else nullcontext():
+            if dim is None:
+                return restorer_cost(module, size, device)
+            return block_cost(module, dim, size, device)
+    except (TypeError, NotImplementedError) as error:  # wrong options, or a wrong `forward`
+        name = type(model).__name__ if isinstance(model, nn.Module) else model
+        raise ValueError(failure_in_user_code(error) or f"{name}: {error}") from error
 
 
 def _resolve(
@@ -68,6 +72,6 @@ def _resolve(
         raise unknown("block, preset or checkpoint", name, [*known, *PRESETS])
     if options:
         raise ValueError(f"a model that is already built takes no options: {', '.join(options)}")
-    return copy.deepcopy(model) if isinstance(model, nn.Module) else load(
-        model, blocks=blocks
-    ), None
+    if isinstance(model, nn.Module):
+        return copy.deepcopy(model), None
+    return load(model, blocks=blocks), None

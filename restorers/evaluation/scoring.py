@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from attnzoo.counting import evaluating
 from restorers.configs.schema import BICUBIC
 from restorers.data.pairs import Pair, read_pair
 from restorers.data.resize import Bicubic
@@ -65,7 +66,7 @@ def evaluate(
         raise ValueError("no data to score on")
     net: Any
     if isinstance(model, nn.Module):
-        net = model
+        net = getattr(model, "_orig_mod", model)  # what torch.compile wraps
         device = device or next((weight.device for weight in model.parameters()), None)
     elif str(model).lower() == BICUBIC:
         if scale is None:
@@ -97,12 +98,8 @@ def score(
     net: nn.Module, sets: Mapping[str, Iterable[Pair]], scale: int, device: torch.device
 ) -> Evaluation:
     protocol = Protocol.super_resolution(scale)
-    was_training = net.training
-    net.eval()
-    try:
+    with evaluating(net):
         scores = [_score_set(net, name, pairs, protocol, device) for name, pairs in sets.items()]
-    finally:
-        net.train(was_training)
     return Evaluation(*_means(scores), scale, str(protocol), scores)
 
 

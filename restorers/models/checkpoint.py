@@ -37,7 +37,8 @@ def save(
     config = getattr(net, "config", None)
     if not isinstance(config, dict):
         raise ValueError(f"can't save a {type(net).__name__}: it is not one of our restorers")
-    tensors = dict(net.state_dict())
+    # torch.compile puts this into the names of what it wraps.
+    tensors = {name.replace("_orig_mod.", ""): value for name, value in net.state_dict().items()}
     tensors.update({_TRAINING + name: value for name, value in (training_tensors or {}).items()})
     # Copied, because safetensors refuses tied weights and unusual strides.
     tensors = {

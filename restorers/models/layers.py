@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.blocks import add_attention
+from attnzoo.blocks.base import positive
 from attnzoo.blocks.qkv import swin_linear
-from attnzoo.ops import depthwise_conv
+from attnzoo.ops.depthwise import depthwise_layer
 from attnzoo.ops.linear import linear_add, mlp, norm_linear
 from attnzoo.ops.padding import aligned
 from attnzoo.registry import Spec
@@ -42,7 +43,7 @@ class GatedFeedForward(nn.Module):
     def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
         padding = aligned(self.hidden, x)
         hidden, x = norm_linear(x, norm, self.fc1, self.dim, padding)
-        gated = depthwise_conv(hidden, self.depthwise.weight, self.depthwise.bias, padding, True)
+        gated = depthwise_layer(hidden, self.depthwise, padding, True)
         return linear_add(gated, padding, False, self.fc2, x)
 
 
@@ -69,10 +70,18 @@ def each_layer(attention: Spec | Iterable[Spec], count: int) -> list[Spec]:
     """One block for each of `count` layers, from one for all or a list."""
     if isinstance(attention, str) or hasattr(attention, "keys"):
         return [attention] * count  # type: ignore[list-item]
+    if not isinstance(attention, Iterable):
+        raise ValueError(f"attention takes the name of a registered block, not {attention!r}")
     blocks = list(attention)
     if len(blocks) != count:
         raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers")
     return blocks
+
+
+def hidden_width(dim: int, mlp_ratio: float) -> int:
+    if not isinstance(mlp_ratio, int | float):
+        raise ValueError(f"mlp_ratio must be a number, not {mlp_ratio!r}")
+    return positive("dim times mlp_ratio", int(dim * mlp_ratio))
 
 
 def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:

@@ -11,11 +11,11 @@ from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import GatedFeedForward, Layer, conv3x3, each_layer
+from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
 
 
 class Restormer(Restorer):
-    """Each level halves the map's sides and doubles its channels. The output has the input's size."""
+    """Each level halves the map's sides and doubles its channels. The image keeps its size."""
 
     def __init__(
         self,
@@ -37,11 +37,13 @@ class Restormer(Restorer):
             raise ValueError("depths and num_heads must each list the same two or more levels")
         if positive("dim", dim) % 2:
             raise ValueError(f"dim must be even, not {dim}")
+        if not all(isinstance(n, int) and n >= 0 for n in (*depths, refinement_depth)):
+            raise ValueError(f"depths count layers, but got {depths} and {refinement_depth!r}")
         self.stride = 2 ** (levels - 1)
         blocks = iter(each_layer(attention, 2 * sum(depths) - depths[-1] + refinement_depth))
 
         def layer(width: int, level: int, index: int) -> Layer:
-            feed_forward = GatedFeedForward(width, int(width * mlp_ratio), bias=False)
+            feed_forward = GatedFeedForward(width, hidden_width(width, mlp_ratio), bias=False)
             place = {"layer_index": index, "level": level, "num_heads": num_heads[level]}
             return Layer(width, next(blocks), feed_forward, **place)
 

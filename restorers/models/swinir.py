@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import positive
+from attnzoo.blocks.base import positive, switch
 from attnzoo.ops.conv import Output, convolve
 from attnzoo.ops.linear import layer_norm
 from attnzoo.ops.padding import aligned
@@ -15,7 +15,7 @@ from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 
 from .base import Restorer
-from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer
+from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
 FEED_FORWARDS = {"mlp": MLP, "gated": GatedFeedForward}
@@ -98,8 +98,8 @@ class SwinIR(Restorer):
             raise unknown("upsampler", upsampler, UPSAMPLERS)
         if not isinstance(depths, Sequence) or not depths:
             raise ValueError(f"depths must list the layers of each group, not {depths!r}")
-        self.dim, self.image_skip = positive("dim", dim), image_skip
-        hidden = positive("dim times mlp_ratio", int(dim * float(mlp_ratio)))
+        self.dim, self.image_skip = positive("dim", dim), switch("image_skip", image_skip)
+        hidden = hidden_width(dim, mlp_ratio)
         blocks = iter(each_layer(attention, sum(positive("a depth", n) for n in depths)))
 
         def layer(index: int) -> Layer:

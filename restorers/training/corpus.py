@@ -23,6 +23,8 @@ class Corpus:
 
 
 def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
+    if scale == 1:
+        raise ValueError("training is for super-resolution, but this model's scale is 1")
     training_sets = find_sets(job.data, "train")
     validation, test = (
         {images.name: read_pairs([images], scale, channels) for images in find_sets(sources)}

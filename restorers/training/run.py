@@ -44,9 +44,9 @@ class Run:
     def finished(self) -> bool:
         return (self.folder / FINAL).exists()
 
-    def build(self) -> Any:
-        """The model with its seed's initial weights."""
-        torch.manual_seed(self.config.seed)
+    def build(self, seed: int | None = None) -> Any:
+        """The model with the initial weights of a seed, by default the run's."""
+        torch.manual_seed(self.config.seed if seed is None else seed)
         try:
             return build(**self._options)
         except Exception as error:

@@ -9,7 +9,6 @@ import torch
 
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
-from restorers.acceleration import mixed_precision
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
 from restorers.configs.schema import TrainConfig
 from restorers.data.resize import Bicubic
@@ -21,7 +20,7 @@ from restorers.terminal import note, progress_bars
 from restorers.training.corpus import Corpus, read_corpus
 from restorers.training.loop import fit
 from restorers.training.run import Run
-from restorers.user_blocks import failure_in_user_code
+from restorers.training.trial import try_out
 
 DEFAULT_RECIPE = "quick-train"
 
@@ -92,18 +91,5 @@ def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> C
             run.check(corpus.files)
     for run in one_of_each.values():
         if run.user_blocks:
-            _try_one_step(run, corpus, device)
+            try_out(run, corpus, device)
     return corpus
-
-
-def _try_one_step(run: Run, corpus: Corpus, device: torch.device) -> None:
-    """A fault in a user's block should show now, not after the rows before it have trained."""
-    degraded = corpus.batch(0, 0)[0][:2].to(device) / 255
-    with torch.random.fork_rng(devices=[]):
-        net = run.build().to(device)
-        try:
-            with mixed_precision(device):
-                restored = net(degraded)
-            restored.sum().backward()
-        except Exception as error:
-            raise ValueError(f"{run.label}: {failure_in_user_code(error) or error}") from error

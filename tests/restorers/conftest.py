@@ -75,7 +75,7 @@ def tiny(tmp_path, photo, write_image):
 
 
 @pytest.fixture
-def block_file(tmp_path):
+def block_file(tmp_path, own_registry):
     path = tmp_path / "my blocks" / "rows.py"
     path.parent.mkdir()
     path.write_text(USER_BLOCK)

@@ -20,9 +20,10 @@ def steps(monkeypatch):
     """The clean batch of every training step taken so far."""
     taken, original = [], TrainingStep.__call__
 
-    def call(self, degraded, clean, *arguments):
-        taken.append(clean.tolist())
-        return original(self, degraded, clean, *arguments)
+    def call(self, degraded, clean, lr, *arguments):
+        if lr:  # a user's block is first tried with lr=0
+            taken.append(clean.tolist())
+        return original(self, degraded, clean, lr, *arguments)
 
     monkeypatch.setattr(TrainingStep, "__call__", call)
     return taken
@@ -120,6 +121,9 @@ def test_two_files_of_one_name_are_not_confused(study, tmp_path, block_file):
         ("import torch\n", "import torch as\n", r"SyntaxError.*line 2"),
         ("class RowAttention", "class RowAttn", "unknown nn.Module class 'RowAttention'"),
         ("self, dim,", "self, width,", "must take the channel count as `dim`"),
+        ("(weights @ v))", "(weights @ v)), weights", "one tensor, not a tuple"),
+        ("weights @ v", "weights @ v.view(-1, 8, 8, 8)", r"line 16: RuntimeError"),
+        ("nn.Linear(dim, dim)", "nn.Linear(dim, dim).forward", "outside its state_dict"),
     ],
 )
 def test_a_faulty_block_is_named_before_any_training(
@@ -148,3 +152,9 @@ def test_the_verdict_is_a_paired_t_test(seed):
     assert result["verdict"] == (clear if test.pvalue < 0.05 else "within noise")
     high = result["psnr_gain"] + result["psnr_gain_margin"]
     assert high == pytest.approx(test.confidence_interval().high)
+
+
+def test_extra_rows_add_to_overridden_rows(study, tmp_path):
+    options = {"rows": ["channel"], "extra_rows": {"w": "window"}, "seeds": 0}
+    results = restorers.ablate(study, tmp_path / "out", **options).results
+    assert list(results.attention) == ["bicubic", "channel", "w"]

@@ -1,4 +1,6 @@
 import json
+import sys
+from types import ModuleType
 
 import pytest
 import safetensors.torch
@@ -7,7 +9,7 @@ import torch
 import attnzoo
 import restorers
 from restorers.models.checkpoint import read_checkpoint
-from restorers.user_blocks import load_block
+from restorers.user_blocks import load_block, source_digests
 
 
 def small(**options):
@@ -93,3 +95,46 @@ def test_a_folder_gives_its_one_run(tmp_path):
     restorers.save(small(), tmp_path / "b/seed-0/model.safetensors")
     with pytest.raises(ValueError, match="holds 2 runs"):
         restorers.load(tmp_path)
+
+
+def test_a_compiled_model_is_saved_and_scored_as_itself(tmp_path, tiny):
+    net = small()
+    net.first.eval()
+    restorers.save(torch.compile(net, backend="eager"), tmp_path / "m.safetensors")
+    scores = restorers.evaluate(torch.compile(net, backend="eager"), tiny["test_data"])
+    assert scores == restorers.evaluate(tmp_path / "m.safetensors", tiny["test_data"])
+    assert net.training and not net.first.training
+
+
+CELL = """
+import attnzoo
+GAIN = 2
+def helper(x): return x + 3
+class Base(attnzoo.Attention):
+    def mix(self, x): return x * 4
+@attnzoo.register("from-a-cell")
+class Block(Base):
+    def __init__(self, dim, size=5): super().__init__(dim)
+    def forward(self, x): return self.mix(helper(x)) * GAIN - 6
+"""
+
+
+def test_every_edit_in_a_notebook_changes_the_digest(monkeypatch, own_registry):
+    def digest(cell):
+        monkeypatch.setitem(sys.modules, "notebook", ModuleType("notebook"))
+        exec(cell, vars(sys.modules["notebook"]))
+        return source_digests({"attention": [{"name": "from-a-cell"}]})
+
+    assert digest(CELL) == digest("dim = mix = 1\n" + CELL)
+    assert all(digest(CELL.replace(number, "9")) != digest(CELL) for number in "23456")
+
+
+def test_a_class_that_the_file_only_imports_is_hashed_with_its_module(block_file):
+    front = block_file.with_name("front.py")
+    front.write_text("from rows import RowAttention")
+    digests = []
+    for ending in ("", "\nRowAttention.forward = lambda self, x: x"):
+        block_file.write_text(block_file.read_text() + ending)
+        name = load_block(f"{front}:RowAttention")
+        digests.append(source_digests({"attention": [{"name": name}]}))
+    assert digests[0] != digests[1]

@@ -106,3 +106,20 @@ def test_a_mistake_gets_one_line(cli, tmp_path, command, cause):
     assert len(result.err.splitlines()) == 1
     assert cause in result.err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --set model=restormer", "scale is 1"),
+        ("ablate --attention window:window_size=4", "use --row LABEL="),
+        ("profile swinir --set upsampler=[a]", "swinir: "),
+        ("profile odd.py:Odd", "missing 1 required"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_one_line(cli, tmp_path, block_file, arguments, message):
+    source = block_file.read_text().replace("RowAttention", "Odd")
+    (tmp_path / "odd.py").write_text(source.replace("self, x", "self, x, mask"))
+    result = cli(*arguments.split())
+    assert result.status == 1
+    assert message in result.err and result.err.count("\n") == 1

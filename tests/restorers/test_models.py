@@ -176,3 +176,30 @@ def test_a_mistake_is_named(preset, options, message):
 def test_a_wrong_image_is_named():
     with pytest.raises(ValueError, match=r"floats in \[0, 1\] of shape \(B, 3, H, W\)"):
         small("swinir-light")(torch.zeros(1, 8, 8, 3))
+
+
+@pytest.mark.parametrize("part", ["attn", "feed_forward"])
+def test_a_hooked_wrapped_or_changed_depthwise_layer_is_called(part):
+    net, image = perturb(restorers.build("restormer", **SMALL_UNET)), torch.rand(1, 3, 8, 8)
+    owner, plain = getattr(net.layers()[0], part), net(image)
+    with owner.depthwise.register_forward_hook(lambda module, inputs, output: 2 * output):
+        assert not torch.allclose(net(image), plain, atol=1e-3)
+    owner.depthwise.padding_mode = "circular"
+    assert not torch.allclose(net(image), plain, atol=1e-3)
+    owner.depthwise.padding_mode = "zeros"
+    owner.depthwise = torch.nn.Sequential(owner.depthwise)
+    torch.testing.assert_close(net(image), plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "message"),
+    [
+        ("swinir", {"image_skip": "flase"}, "image_skip must be true or false"),
+        ("swinir", {"mlp_ratio": None}, "mlp_ratio must be a number"),
+        ("swinir", {"attention": torch.nn.Identity}, "name of a registered block"),
+        ("restormer", {"refinement_depth": -1}, "depths count layers"),
+    ],
+)
+def test_an_option_of_the_wrong_kind_is_named(preset, options, message):
+    with pytest.raises(ValueError, match=message):
+        restorers.build(preset, **options)

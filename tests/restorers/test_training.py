@@ -39,10 +39,10 @@ def before_step(monkeypatch):
     def arrange(count, action):
         original, calls = TrainingStep.__call__, iter(range(1, 10**6))
 
-        def call(self, *arguments):
-            if next(calls) == count:
+        def call(self, degraded, clean, lr, *arguments):
+            if lr and next(calls) == count:  # a user's block is first tried with lr=0
                 action(self)
-            return original(self, *arguments)
+            return original(self, degraded, clean, lr, *arguments)
 
         monkeypatch.setattr(TrainingStep, "__call__", call)
 

@@ -1,0 +1,47 @@
+"""A fault in a user's block should show now: mending it after training would void its runs."""
+
+import math
+from contextlib import suppress
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from restorers.evaluation.scoring import score
+from restorers.training.corpus import Corpus
+from restorers.training.run import Run
+from restorers.training.step import TrainingStep
+from restorers.user_blocks import failure_in_user_code
+
+
+def try_out(run: Run, corpus: Corpus, device: torch.device) -> None:
+    """Train, count, reload and score the run's model once. Nothing on disk changes."""
+    degraded, clean = (images[:2].to(device) for images in corpus.batch(0, 0))
+    held_out = list(chain(*corpus.test.values(), *corpus.validation.values()))
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        net, other = (run.build(run.config.seed + n).to(device) for n in (0, 1))
+        try:
+            TrainingStep(net)(degraded, clean, lr=0)
+            net.macs(*degraded.shape[2:])
+            _check_reloading(net, other, degraded / 255)
+            if held_out:
+                awkward = min(held_out, key=lambda pair: math.gcd(*pair.degraded.shape[:2]))
+                with suppress(FloatingPointError):  # a row that diverges is reported later
+                    score(net, {"": [awkward]}, run.scale, device)
+        except Exception as error:
+            raise ValueError(f"{run.label}: {failure_in_user_code(error) or error}") from error
+
+
+@torch.no_grad()
+def _check_reloading(net: nn.Module, other: nn.Module, image: Tensor) -> None:
+    """Scores come from the saved weights, so those must be the whole model."""
+    other.load_state_dict(net.state_dict())
+    results = []
+    for model in (net, other):
+        torch.manual_seed(0)  # a block may draw random numbers as it runs
+        results.append(model.eval()(image))
+    if not torch.allclose(results[0], results[1], atol=1e-5, equal_nan=True):
+        raise ValueError(
+            "the block keeps random values outside its state_dict, so a checkpoint would lose "
+            "them: hold layers in nn.ModuleList, and tensors in parameters or persistent buffers"
+        )
