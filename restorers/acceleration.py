@@ -15,6 +15,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 EAGER_CALLS = 2  # with one shape in a row, before a graph is worth its capture
 _SETTINGS = {bool, int, float, str}
+_WAITED = "called a synchronizing CUDA operation"
 
 
 def mixed_precision(device: torch.device | str) -> AbstractContextManager[Any]:
@@ -91,7 +92,13 @@ class Graphed:
                 output = self.function(*inputs)
             finally:
                 torch.cuda.set_sync_debug_mode(before)
-        self.capturable = not any("called a synchronizing" in str(w.message) for w in caught)
+        for warning in caught:
+            if _WAITED in str(warning.message):
+                self.capturable = False
+            elif not str(warning.message).startswith("Synchronization debug mode"):
+                warnings.warn_explicit(
+                    warning.message, warning.category, warning.filename, warning.lineno
+                )
         return output
 
     def _record(self, inputs: tuple[Tensor, ...]) -> _Capture | None:
@@ -110,6 +117,10 @@ class Graphed:
         return _Capture(graph, static, output)
 
 
+def _is_setting(value: Any) -> bool:
+    return type(value) in _SETTINGS or (type(value) is tuple and all(map(_is_setting, value)))
+
+
 class _OptimizedForward:
     """Takes the place of one model's `forward`."""
 
@@ -122,13 +133,14 @@ class _OptimizedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.net,)  # a copy of the model captures its own graph
 
-    def _mixed(self, image: Tensor) -> Tensor:
+    def _mixed(self, image: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with mixed_precision(image.device):
-            return type(self.net).forward(self.net, image)
+            return type(self.net).forward(self.net, image, *args, **kwargs)
 
-    def __call__(self, image: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or not image.is_cuda or torch.compiler.is_compiling():
-            return self._mixed(image)
+    def __call__(self, image: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        inferring = image.is_cuda and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if args or kwargs or not inferring:
+            return self._mixed(image, *args, **kwargs)
         # Checking the model takes a millisecond, so the replay starts first and may be discarded.
         early = self.graphed(image) if self.graphed.replays(image) else None
         modules = list(self.net.modules())
@@ -142,7 +154,7 @@ class _OptimizedForward:
             if x is not None
         ]
         # A graph sees new values in a weight, but not a new weight, layer or setting.
-        settings = [x for module in modules for x in vars(module).values() if type(x) in _SETTINGS]
+        settings = [x for module in modules for x in vars(module).values() if _is_setting(x)]
         state = [modules, [x.data_ptr() for x in tensors], settings, forced_backend()]
         if state != self._state:
             self._state, self._kept = state, [x.detach() for x in tensors]

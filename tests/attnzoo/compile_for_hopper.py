@@ -28,7 +28,11 @@ compiled, run = set(), JITFunction.run
 
 
 def compile_only(kernel, *args, warmup, **options):
-    compiled.add(run(kernel, *args, warmup=True, **options).hash)
+    binary = run(kernel, *args, warmup=True, **options)
+    if binary.hash not in compiled:
+        before, wait, _ = binary.asm["ptx"].partition("griddepcontrol.wait")
+        assert wait and ".global" not in before.partition(".entry")[2].partition("{")[2], kernel
+    compiled.add(binary.hash)
 
 
 triton.runtime.driver.set_active(Hopper())

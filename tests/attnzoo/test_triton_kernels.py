@@ -98,7 +98,11 @@ def test_pooled_branch(shape, grid, dtype, randn):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("shape", "head", "kernel", "radius", "spread"),
-    [((2, 9, 11, 3, 32), 27, 3, 7, 0.2), ((1, 19, 10, 1, 5), 5, 5, 7, 2), ((1, 1, 3, 1, 1), 1, 1, 1, 1)],
+    [
+        ((2, 9, 11, 3, 32), 27, 3, 7, 0.2),
+        ((1, 19, 10, 1, 5), 5, 5, 7, 2),
+        ((1, 1, 3, 1, 1), 1, 1, 1, 1),
+    ],
 )
 def test_resampling(shape, head, kernel, radius, spread, dtype, randn):
     padding = Padding(head, shape[4])
@@ -128,7 +132,9 @@ def test_channel_attention(size, padded, dtype, randn):
     def call(f, x, temperature):
         return f(*Padding(size, padded).pad(x).unbind(3), 4 * temperature, size)
 
-    assert_agrees(channel_attention, call, [randn(2, 17, 19, 3, 2, size, dtype=dtype), randn(2)], dtype)
+    assert_agrees(
+        channel_attention, call, [randn(2, 17, 19, 3, 2, size, dtype=dtype), randn(2)], dtype
+    )
 
 
 class Holder(nn.ModuleDict):
@@ -139,7 +145,9 @@ class Holder(nn.ModuleDict):
 def assert_agrees_on_modules(operator, call, x, modules, randn):
     """`assert_agrees` for `call(function, x, *modules)`, with random weights in the modules."""
     holder = Holder({str(index): module for index, module in enumerate(modules)})
-    weights = {name: randn(*p.shape) * p[0].numel() ** -0.5 for name, p in holder.named_parameters()}
+    weights = {
+        name: randn(*p.shape) * p[0].numel() ** -0.5 for name, p in holder.named_parameters()
+    }
 
     def with_weights(f, x, *values):
         with use_backend("reference" if x.dtype == torch.float64 else "triton"):

@@ -60,6 +60,7 @@ def test_outputs_and_gradients_stay_near_float64(preset, device):
         lambda net: net.first.weight.data.mul_(2),
         lambda net: setattr(net.last, "weight", nn.Parameter(2 * net.last.weight)),
         lambda net: setattr(net.layers()[0].attn, "shift", 3),
+        lambda net: vars(net.last).update(padding=(2, 2), dilation=(2, 2)),
         lambda net: setattr(net.layers()[0], "attn", attnzoo.build("sliding", 180).cuda()),
         lambda net: net.layers()[0].attn.proj.register_forward_hook(lambda _, x, y: 9 * y),
     ],

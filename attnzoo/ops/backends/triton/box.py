@@ -10,17 +10,16 @@ from ...dispatch import FastPath
 from ..custom_op import box_operator
 from .box_backward import bias_gradient, key_gradient, pair_gradient, query_gradient
 from .box_forward import box_forward
-from .runtime import block_size, cdiv, launch, pixel_rows, splits_for, why_not_dtype
+from .runtime import block_size, cdiv, launch, pixel_rows, splits_for, why_not_dtype, why_not_head
 from .tiles import Plan
-
-LARGEST_HEAD = 128
-TUNE: dict[str, Any] = {}
 
 
 class _Call:
     """The arguments that all kernels of one call share."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float
+    ) -> None:
         batch, height, width, heads, dim = q.shape
         inputs, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
         geometry = (box.window, box.sliding, box.offset, box.dilation)
@@ -39,7 +38,6 @@ class _Call:
 
     def for_each_tile(self, kernel: Any, *tensors: Tensor | None, **options: Any) -> None:
         options["num_stages"] = 1 if self.plan.span == 1 else self.stages
-        options |= TUNE.get(kernel.fn.__name__, {})
         grid = (self.tiles * self.plan.heads,)
         launch(kernel, grid, *self.inputs, *tensors, *self.sizes, self.scale, self.plan, **options)
 
@@ -78,37 +76,36 @@ def backward(
     call = _Call(q, k, v, bias, box, scale)
     plan = call.plan
     if plan.slots == 1 and not plan.sliding:
-        pair_tensors = (None, lse, dlse, dout, dqkv)
+        pair_tensors: tuple[Tensor | None, ...] = (None, lse, dlse, dout, dqkv)
     else:
         softmax = lse.new_empty(*lse.shape, 2)
         call.for_each_tile(query_gradient, out, lse, dout, dlse, gain, dqkv, softmax)
         call.for_each_tile(key_gradient, softmax, dout, gain, dqkv, maxnreg=call.registers)
         if bias is None:
             return None
-        pair_tensors = (softmax, None, None, dout, None)  # type: ignore[assignment]
+        pair_tensors = (softmax, None, None, dout, None)
 
-    tune = dict(TUNE.get("pair_gradient", {}))
-    waves = tune.pop("waves", 2 if plan.slots == 1 else 9)
-    splits = splits_for(q, plan.heads * plan.span**2, waves, cdiv(call.tiles, tune.pop("least", 4)))
+    waves, registers = (2, None) if plan.slots == 1 else (9, call.registers)
+    splits = splits_for(q, plan.heads * plan.span**2, waves, cdiv(call.tiles, 4))
     programs = plan.heads * plan.slots**2 * splits
     partial = lse.new_empty(programs, 16, 16)
     arguments = (*call.inputs, *pair_tensors, partial, *call.sizes, scale, call.grids, splits, plan)
-    launch(pair_gradient, (programs,), *arguments, **{"num_stages": call.stages, "maxnreg": call.registers if plan.slots > 1 else None} | tune)
+    launch(pair_gradient, (programs,), *arguments, num_stages=call.stages, maxnreg=registers)
     if bias is None:
         return None
     dbias, side = bias.new_empty(bias.shape), bias.shape[-1]
-    launch(bias_gradient, (plan.heads * side,), partial, gain, dbias, splits, plan, block_size(side))
+    launch(
+        bias_gradient, (plan.heads * side,), partial, gain, dbias, splits, plan, block_size(side)
+    )
     return dbias
 
 
 def why_not(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, *_: Any
 ) -> str | None:
-    if q.shape[-1] > LARGEST_HEAD:
-        return f"its heads have at most {LARGEST_HEAD} channels, not {q.shape[-1]}"
     if not 1e-6 < scale < 1e6:
         return f"its mask needs a scale between 1e-6 and 1e6, not {scale}"
-    return why_not_dtype(q.dtype)
+    return why_not_dtype(q.dtype) or why_not_head(q)
 
 
 box_attention = FastPath(box_operator("triton", forward, backward), why_not)

@@ -11,6 +11,7 @@ from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
 from ..eager import first_order
 from .runtime import (
+    await_inputs,
     block_size,
     cdiv,
     dot,
@@ -19,12 +20,11 @@ from .runtime import (
     pixel_rows,
     splits_for,
     store_rows,
+    why_not_head,
     why_not_kernel,
     zeros,
 )
 from .sums import total_of
-
-LARGEST_HEAD = 128
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -33,6 +33,7 @@ def _gram(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One split's share of AᵀB, and in two more rows, of A's and B's squared lengths."""
+    await_inputs()
     head, image = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS).to(tl.int64)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
     a_squares, b_squares = zeros(2, 16, BLOCK)
@@ -58,6 +59,7 @@ def _mix(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Y = X·Matrixᵀ + Own·Gain, with a matrix and gains for each image and head."""
+    await_inputs()
     job = tl.program_id(0).to(tl.int64)
     head, image, channel = job % HEADS, job // HEADS, tl.arange(0, BLOCK)
     matrix = load_rows(Matrix + job * DIM * DIM, channel * DIM, channel < DIM, 0, DIM, BLOCK)
@@ -133,9 +135,7 @@ def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, siz
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
-    if q.shape[-1] > LARGEST_HEAD:
-        return f"its heads have at most {LARGEST_HEAD} channels"
-    return why_not_kernel(q, k, v, temperature)
+    return why_not_kernel(q, k, v, temperature) or why_not_head(q)
 
 
 channel_attention = FastPath(_channel_attention, _why_not)

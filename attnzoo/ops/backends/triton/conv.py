@@ -21,6 +21,7 @@ from .matmul import tile_for
 from .matmul_kernels import accumulate
 from .runtime import (
     Constants,
+    await_inputs,
     cdiv,
     load_rows,
     why_not_kernel,
@@ -50,6 +51,7 @@ class Plan(Constants):
 
 @triton.jit(do_not_specialize=["H", "W", "pixels"])
 def _convolve3x3(X, Matrix, Bias, Residual, Y, H, W, pixels, P: tl.constexpr, T: tl.constexpr):
+    await_inputs()
     TILES: tl.constexpr = -(-P.outputs // (T.parts * T.columns))
     STEPS: tl.constexpr = -(-P.inputs // T.depth)
     start, lane = tl.program_id(0) // TILES * T.rows, tl.arange(0, T.rows)
@@ -103,7 +105,9 @@ class _Convolve(torch.autograd.Function):
         y, pixels = x.new_empty(batch, *size, plan.channels, dtype=dtype), batch * height * width
         tile = tile_for("conv", plan.outputs, plan.inputs)
         programs = (cdiv(pixels, tile.rows) * tile.across(plan.outputs),)
-        tile.launch(_convolve3x3, programs, x, matrix, bias, residual, y, height, width, pixels, plan)
+        tile.launch(
+            _convolve3x3, programs, x, matrix, bias, residual, y, height, width, pixels, plan
+        )
         ctx.save_for_backward(x, matrix, weight)
         ctx.plan = plan
         return y

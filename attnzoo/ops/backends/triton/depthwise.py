@@ -14,6 +14,7 @@ from ...precision import compute_dtype
 from ..eager import first_order
 from .runtime import (
     Constants,
+    await_inputs,
     cdiv,
     gelu,
     gelu_slope,
@@ -27,8 +28,6 @@ from .runtime import (
 )
 from .sums import total_of
 
-TUNE: dict[str, Any] = {}
-
 
 @dataclass(frozen=True)
 class Plan(Constants):
@@ -37,10 +36,10 @@ class Plan(Constants):
     padded: int
     width: int
     gated: bool
-    flipped: bool
-    columns: int
-    channels: int
-    stages: int
+    flipped: bool = False
+    columns: int = 8
+    channels: int = 64
+    stages: int = 6
 
     @property
     def outputs(self) -> int:
@@ -94,6 +93,7 @@ def _advance(line, taps, bias, above, level):
 @triton.jit(do_not_specialize=["H", "W", "rows", "strips"])
 def _convolve(X, Weight, Bias, DGated, Y, H, W, rows, strips, P: tl.constexpr):
     """Given `DGated`, the gate's gradient, `Y` is the gradient of both of its inputs."""
+    await_inputs()
     DTYPE: tl.constexpr = Y.dtype.element_ty
     first, x, top, image, _ = _strip(H, W, rows, strips, P)
     taps, bias = _load_filter(Weight, Bias, first, P)
@@ -119,12 +119,15 @@ def _convolve(X, Weight, Bias, DGated, Y, H, W, rows, strips, P: tl.constexpr):
             grad = load_rows(DRow, x * P.outputs, valid, first, P.outputs, P.channels)
             dgate = grad * value * gelu_slope(out, DTYPE)
             store_rows(Row, x * P.width, valid, first, P.outputs, dgate)
-            store_rows(Row + P.outputs, x * P.width, valid, first, P.outputs, grad * gelu(out, DTYPE))
+            store_rows(
+                Row + P.outputs, x * P.width, valid, first, P.outputs, grad * gelu(out, DTYPE)
+            )
 
 
 @triton.jit(do_not_specialize=["H", "W", "rows", "strips"])
 def _filter_gradient(X, DY, Partial, H, W, rows, strips, P: tl.constexpr):
     """`Partial` is (strips of all images, 10, channels): the nine taps, then the bias."""
+    await_inputs()
     first, x, top, image, job = _strip(H, W, rows, strips, P)
     totals, end = zeros(10, P.columns, P.channels), tl.minimum(top + rows, H)
     above, level = zeros(2, P.columns, P.channels)
@@ -148,15 +151,17 @@ def _strips(x: Tensor, plan: Plan) -> tuple[int, int, tuple[int, ...]]:
     """How many strips there are, the programs for them, and the sizes that a kernel takes."""
     batch, height, width, _ = x.shape
     jobs, chunks = batch * cdiv(width, plan.columns), cdiv(plan.outputs, plan.channels)
-    rows = cdiv(height, splits_for(x, jobs * chunks, TUNE.get("waves", 8), cdiv(height, 16)))
+    rows = cdiv(height, splits_for(x, jobs * chunks, 8, cdiv(height, 16)))
     strips = cdiv(height, rows)
     return jobs * strips, jobs * strips * chunks, (height, width, rows, strips)
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, dgated: Tensor | None, plan: Plan) -> Tensor:
+def _run(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dgated: Tensor | None, plan: Plan
+) -> Tensor:
     y = x.new_empty(*x.shape[:3], plan.outputs if dgated is None else plan.width)
     _, programs, sizes = _strips(x, plan)
-    launch(_convolve, (programs,), x, weight, bias, dgated, y, *sizes, plan, num_warps=TUNE.get("warps", 4))
+    launch(_convolve, (programs,), x, weight, bias, dgated, y, *sizes, plan)
     return y
 
 
@@ -175,7 +180,7 @@ class _Depthwise(torch.autograd.Function):
         plan = replace(ctx.plan, gated=False, flipped=True)
         strips, programs, sizes = _strips(x, plan)
         partial = x.new_empty(strips, 10, plan.real, dtype=torch.float32)
-        launch(_filter_gradient, (programs,), x, dy, partial, *sizes, plan, num_warps=TUNE.get("warps", 4))
+        launch(_filter_gradient, (programs,), x, dy, partial, *sizes, plan)
         total = total_of(partial)
         dweight, dbias = total[:9].T.reshape(weight.shape), None if bias is None else total[9]
         return _run(dy, weight, None, None, plan), dweight, dbias, None
@@ -184,7 +189,7 @@ class _Depthwise(torch.autograd.Function):
 def _depthwise_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
 ) -> Tensor:
-    plan = Plan(len(weight), *padding, x.shape[-1], gated, False, *TUNE.get("tile", (8, 64, 6)))
+    plan = Plan(len(weight), *padding, x.shape[-1], gated)
     return _Depthwise.apply(x.to(compute_dtype(x)).contiguous(), weight.contiguous(), bias, plan)
 
 

@@ -20,7 +20,9 @@ WIDEST_MLP, WIDEST_INPUT = 256, 4096
 
 
 def _parameters(linear: Any, norm: Any = None) -> Parameters:
-    return Parameters(linear.weight, linear.bias, *(() if norm is None else (norm.weight, norm.bias)))
+    return Parameters(
+        linear.weight, linear.bias, *(() if norm is None else (norm.weight, norm.bias))
+    )
 
 
 def _stream(dim: int, x: Tensor | None) -> Side:
@@ -46,7 +48,9 @@ class _NormLinear(torch.autograd.Function):
         x, statistics, *parameters = ctx.saved_tensors
         if dy is None:
             return None, dresidual, *(None for _ in parameters)
-        dx, grads = ctx.product.backward(Parameters(*parameters), x, dy, statistics, None, dresidual)
+        dx, grads = ctx.product.backward(
+            Parameters(*parameters), x, dy, statistics, None, dresidual
+        )
         return None, dx, *grads
 
 
@@ -134,7 +138,9 @@ def _why_not(x: Tensor, norm: Any, linear: Any, inputs: int) -> str | None:
     return (None if norm is None else why_not_norm(x, norm, inputs)) or why_not_weights(x, linear)
 
 
-def _why_not_mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding) -> str | None:
+def _why_not_mlp(
+    x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding
+) -> str | None:
     if x.shape[-1] > WIDEST_MLP:
         return f"a row of more than {WIDEST_MLP} channels doesn't fit in registers"
     return _why_not(x, norm, fc1, dim) or _why_not(x, None, fc2, fc1.out_features)

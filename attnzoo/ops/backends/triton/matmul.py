@@ -1,16 +1,17 @@
 """Launches the matrix kernels, with tile shapes that were tuned on an H100."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from . import matmul_kernels as kernels
-from .runtime import Constants, block_size, cdiv, launch, splits_for
+from .runtime import Constants, block_size, cdiv, hardware, launch, splits_for
 from .weights import Parameters, Side, gather_gradients, prepare
 
-TUNE: dict[str, Any] = {}
+Kind = Literal["norm", "forward", "mlp", "conv", "input", "weight"]
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,22 @@ class Tile(Constants):
         launch(kernel, grid, *args, self, num_warps=self.warps, num_stages=self.stages)
 
 
-def tile_for(kind: str, width: int, depth: int, whole_rows: bool = False) -> Tile:
-    if (kind, width, depth) in TUNE:
-        return Tile(*TUNE[kind, width, depth][:6])
+def tile_for(kind: Kind, width: int, depth: int, whole_rows: bool = False) -> Tile:
+    """The tile for results `width` wide, each a sum of `depth` terms."""
     span = width if whole_rows else cdiv(width, cdiv(width, 192))
-    shapes = [(cdiv(span, columns), columns) for columns in (128, 64, 32, 16)[: 3 if span > 16 else 4]]
-    parts, columns = min(shapes, key=lambda shape: shape[0] * shape[1])
+    shapes = [(cdiv(span, columns), columns) for columns in (128, 64, 32)]
+    parts, columns = min(shapes, key=math.prod) if span > 16 else (1, 16)
     step = 64 if depth % 64 == 0 else min(block_size(depth), 32)
-    if kind == "weight":
-        return Tile(64, parts, columns, 64, 4, 4)
-    if kind == "norm":
-        return Tile(64, parts, columns, step, 4, 2) if depth <= 192 else Tile(64, 1, 64, step, 4, 2)
     if parts * columns > 256:
         return Tile(32, parts, columns, 32, 8, 2)
-    if kind == "mlp":
-        return Tile(64, parts, columns, 32, 4, 2)
-    if kind == "conv":
-        return Tile(128, parts, columns, step, 8, 3)
-    return Tile(64, parts, columns, step, 4, 2 if kind == "forward" else 3)
+    return {
+        "norm": Tile(64, parts, columns, step, 4, 2),
+        "forward": Tile(64, parts, columns, step, 4, 2),
+        "mlp": Tile(64, parts, columns, 32, 4, 2),
+        "conv": Tile(128, parts, columns, step, 8, 3),
+        "input": Tile(64, parts, columns, step, 4, 3),
+        "weight": Tile(64, parts, columns, 64, 4, 4),
+    }[kind]
 
 
 class Product:
@@ -73,17 +72,17 @@ class Product:
         inputs, outputs, norm_dim = self.shape
         if norm_dim:
             tile = tile_for("norm", outputs, inputs)
-            waves, gram, tma = TUNE.get(("norm", outputs, inputs), (2, 0, 0))[-3:]
-            splits = splits_for(x, tile.across(outputs), waves, cdiv(pixels, tile.rows))
-            from triton.tools.tensor_descriptor import TensorDescriptor
-            to = TensorDescriptor.from_tensor(y.view(pixels, outputs), [tile.rows, tile.columns]) if tma else y
-            arguments = (x, self.matrix, self.bias, to, statistics, pixels, self.eps, *self.shape, gram, tma)
-            tile.launch(kernels.norm_linear_forward, (splits, tile.across(outputs)), *arguments)
+            if inputs > (192 if hardware(x.device).roomy else 128):
+                tile = replace(tile, parts=1, columns=32 if inputs > 384 else 64)  # so that it fits
+            across = tile.across(outputs)
+            grid = (splits_for(x, across, 2, cdiv(pixels, tile.rows)), across)
+            arguments = (x, self.matrix, self.bias, y, statistics, pixels, self.eps, *self.shape)
+            tile.launch(kernels.norm_linear_forward, grid, *arguments)
         else:
             tile = tile_for("forward", outputs, inputs)
             programs = (cdiv(pixels, tile.rows) * tile.across(outputs),)
-            arguments = (x, self.matrix, self.bias, residual, y, pixels, inputs, outputs)
-            tile.launch(kernels.linear_forward, programs, *arguments)
+            tensors = (x, self.matrix, self.bias, residual, y)
+            tile.launch(kernels.linear_forward, programs, *tensors, pixels, inputs, outputs)
         return y
 
     def backward(
@@ -95,7 +94,7 @@ class Product:
         slope: Tensor | None = None,
         dresidual: Tensor | None = None,
     ) -> tuple[Tensor, Parameters]:
-        """The gradient of `x`, times the `slope` of the activation that made it, and the parameters'."""
+        """The gradient of `x`, times its activation's `slope` if any, and the parameters'."""
         pixels, (inputs, outputs, norm_dim) = x.shape[:-1].numel(), self.shape
         dy = dy.to(self.matrix.dtype).contiguous()
         dresidual = None if dresidual is None else dresidual.contiguous()
@@ -107,8 +106,7 @@ class Product:
 
         tile = tile_for("weight", inputs, outputs)
         tiles = (cdiv(outputs, tile.rows), tile.across(inputs))
-        waves = TUNE.get(("weight", inputs, outputs), (1,))[-1]
-        splits = splits_for(x, tiles[0] * tiles[1], waves, cdiv(pixels, 4 * tile.depth))
+        splits = splits_for(x, tiles[0] * tiles[1], 1, cdiv(pixels, 4 * tile.depth))
         partial = self.bias.new_empty(splits, outputs, inputs), self.bias.new_empty(splits, outputs)
         arguments = (dy, normalised, *partial, pixels, inputs, outputs)
         tile.launch(kernels.weight_gradient, (*tiles, splits), *arguments)

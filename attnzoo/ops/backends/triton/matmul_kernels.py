@@ -6,7 +6,7 @@ These products are narrow, so memory bounds them, and each step fused in is a pa
 import triton
 import triton.language as tl
 
-from .runtime import dot, gelu, gelu_slope, load_block, load_rows, store_rows, zeros
+from .runtime import await_inputs, dot, gelu, gelu_slope, load_block, load_rows, store_rows, zeros
 
 
 @triton.jit
@@ -28,26 +28,17 @@ def _load_bias(Bias, first, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _load_normalisable(
-    X, Statistics, start, valid, eps, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, GRAM: tl.constexpr = False
+    X, Statistics, start, valid, eps, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Whole rows, as blocks, and their reciprocal deviations. `Statistics` keeps mean and that."""
     ROWS: tl.constexpr = valid.shape[0]
     lane, blocks = tl.arange(0, ROWS), ()
-    if GRAM:
-        sums, squares = tl.zeros([ROWS, 16], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
-    else:
-        sums, squares = zeros(2, ROWS, BLOCK)
+    sums, squares = zeros(2, ROWS, BLOCK)
     for first in tl.static_range(0, WIDTH, BLOCK):
         x = load_rows(X + start * WIDTH, lane * WIDTH, valid, first, WIDTH, BLOCK)
-        if GRAM:
-            sums = dot(x, tl.full([BLOCK, 16], 1 / 16, tl.float32).to(x.dtype), sums)
-            squares = dot(x, tl.trans(x), squares)
-        else:
-            sums += x
-            squares += x.to(tl.float32) * x
+        sums += x
+        squares += x.to(tl.float32) * x
         blocks += (x,)
-    if GRAM:
-        squares = tl.where(lane[:, None] == lane[None, :], squares, 0.0)
     mean = tl.sum(sums, 1) / DIM
     rstd = tl.rsqrt(tl.maximum(tl.sum(squares, 1) / DIM - mean * mean, 0.0) + eps)
     if Statistics is not None:
@@ -59,9 +50,10 @@ def _load_normalisable(
 @triton.jit(do_not_specialize=["pixels"])
 def norm_linear_forward(
     X, Matrix, Bias, Y, Statistics, pixels, eps,
-    IN: tl.constexpr, OUT: tl.constexpr, DIM: tl.constexpr, GRAM: tl.constexpr, TMA: tl.constexpr, T: tl.constexpr,
+    IN: tl.constexpr, OUT: tl.constexpr, DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
     """A program keeps its slice of the matrix in shared memory, and streams rows past it."""
+    await_inputs()
     BLOCKS: tl.constexpr = -(-IN // T.depth)
     left, lane = tl.program_id(1) * (T.parts * T.columns), tl.arange(0, T.rows)
     weights, biases = (), ()
@@ -71,16 +63,13 @@ def norm_linear_forward(
             weights += (load_block(Matrix, left + j * T.columns, k, OUT, IN, T.columns, T.depth),)
     for row in range(tl.program_id(0) * T.rows, pixels, tl.num_programs(0) * T.rows):
         start, valid = tl.cast(row, tl.int64), lane < pixels - row
-        inputs, rstd = _load_normalisable(X, Statistics, start, valid, eps, IN, DIM, T.depth, GRAM)
+        inputs, rstd = _load_normalisable(X, Statistics, start, valid, eps, IN, DIM, T.depth)
         for j in tl.static_range(T.parts):
             y = tl.zeros([T.rows, T.columns], tl.float32)
             for i in tl.static_range(BLOCKS):
                 y = dot(inputs[i], tl.trans(weights[j * BLOCKS + i]), y)
             y = y * rstd + biases[j]
-            if TMA:
-                Y.store([row, left + j * T.columns], y.to(X.dtype.element_ty))
-            else:
-                store_rows(Y + start * OUT, lane * OUT, valid, left + j * T.columns, OUT, y)
+            store_rows(Y + start * OUT, lane * OUT, valid, left + j * T.columns, OUT, y)
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -88,6 +77,7 @@ def linear_forward(
     X, Matrix, Bias, Residual, Y, pixels, IN: tl.constexpr, OUT: tl.constexpr, T: tl.constexpr
 ):
     """Y = X·Matrixᵀ + Bias + Residual"""
+    await_inputs()
     TILES: tl.constexpr = -(-OUT // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
@@ -112,6 +102,7 @@ def mlp_forward(
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
     """The hidden layer stays in registers, unless training wants it and GELU's `Slope`."""
+    await_inputs()
     DTYPE: tl.constexpr = X.dtype.element_ty
     start, lane = tl.program_id(0).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     valid = lane < pixels - start
@@ -144,6 +135,7 @@ def input_gradient(
 
     A norm needs whole rows in one tile. Its result is written too, for the weights' gradient.
     """
+    await_inputs()
     TILES: tl.constexpr = -(-IN // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
@@ -160,13 +152,13 @@ def input_gradient(
     if NORM_DIM > 0:
         mean = tl.load(Statistics + (start + lane) * 2, valid, other=0.0)[:, None]
         rstd = tl.load(Statistics + (start + lane) * 2 + 1, valid, other=0.0)[:, None]
-        along, units = tl.zeros([T.rows, T.columns], tl.float32), ()
+        along, units = tl.zeros([T.rows], tl.float32), ()
         for i in tl.static_range(T.parts):
             x = load_rows(X + base, offsets, valid, i * T.columns, IN, T.columns)
             real = i * T.columns + tl.arange(0, T.columns)[None, :] < NORM_DIM
             units += (tl.where(real, (x - mean) * rstd, 0.0).to(x.dtype),)
-            along += totals[i] * units[i]
-        along = tl.sum(along, 1)[:, None] / NORM_DIM
+            along += tl.sum(totals[i] * units[i], 1)
+        along = along[:, None] / NORM_DIM
     results = ()
     for i in tl.static_range(T.parts):
         first, dx = left + i * T.columns, totals[i]
@@ -188,6 +180,7 @@ def weight_gradient(
     DY, X, Products, Sums, pixels, IN: tl.constexpr, OUT: tl.constexpr, T: tl.constexpr
 ):
     """One split's share of DYᵀ·X, and of the sum of DY over the pixels."""
+    await_inputs()
     top, left = tl.program_id(0) * T.rows, tl.program_id(1) * (T.parts * T.columns)
     split, lane = tl.program_id(2), tl.arange(0, T.depth)
     totals = zeros(T.parts, T.rows, T.columns)

@@ -10,7 +10,16 @@ from ...dispatch import FastPath
 from ..eager import first_order
 from . import box as sliding
 from .pooled_kernels import pool, pooled_backward, pooled_forward, unpool
-from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for, why_not_kernel
+from .runtime import (
+    block_size,
+    cdiv,
+    launch,
+    pixel_pair,
+    pixel_rows,
+    splits_for,
+    why_not_head,
+    why_not_kernel,
+)
 from .sums import total_of
 
 LARGEST_GRID = 8
@@ -84,8 +93,8 @@ def _why_not(
 ) -> str | None:
     if grid > LARGEST_GRID:
         return f"its grid is at most {LARGEST_GRID}"
-    if grid > 4 and q.shape[-1] * q.element_size() > 256:
-        return "so many keys of this size don't fit in shared memory"
+    if grid > 4 and (reason := why_not_head(q, 256)):
+        return reason
     return why_not_kernel(q, k, v, bias) or sliding.why_not(q, k, v, bias, box, scale)
 
 

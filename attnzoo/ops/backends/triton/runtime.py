@@ -1,18 +1,35 @@
 """What every kernel's launcher and body need."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from ...precision import HALF, compute_dtype
 from ..eager import why_not_eager
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Hardware(NamedTuple):
+    multiprocessors: int
+    roomy: bool  # a program may have 160 KB of shared memory, as on an A100, rather than 99
+    launches_early: bool
+
+
+@cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(4, True, False)
+    gpu = torch.cuda.get_device_properties(device)
+    roomy = gpu.shared_memory_per_block_optin >= 160 * 1024  # type: ignore[attr-defined]
+    return Hardware(gpu.multi_processor_count, roomy, gpu.major >= 9)
 
 
 def why_unavailable(device: torch.device) -> str | None:
@@ -33,6 +50,13 @@ def why_not_dtype(dtype: torch.dtype) -> str | None:
 
 def why_not_kernel(x: Tensor, *others: Tensor | None) -> str | None:
     return why_not_eager(x, *others) or why_not_dtype(compute_dtype(x))
+
+
+def why_not_head(q: Tensor, room: int = 512) -> str | None:
+    """`room` is the most bytes of a head for which a kernel's tiles fit a roomy GPU."""
+    most = min((room if hardware(q.device).roomy else room // 2) // q.element_size(), 128)
+    size = q.shape[-1]
+    return f"its heads have at most {most} channels here, not {size}" if size > most else None
 
 
 def why_not_weights(x: Tensor, module: Any) -> str | None:
@@ -67,6 +91,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Runs `kernel` on the device of its first argument, with a pipeline that fits there."""
     if not INTERPRETED:
         args = tuple(_compiled(x) if isinstance(x, Constants) else x for x in args)
+    options["launch_pdl"] = hardware(args[0].device).launches_early
     with torch.cuda.device_of(args[0]):
         for stages in range(options.pop("num_stages", 1), 0, -1):
             try:
@@ -77,16 +102,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
                     raise
 
 
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 4
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def splits_for(x: Tensor, jobs: int, per_multiprocessor: int, most: int) -> int:
     """Into how many programs to split each of `jobs` long sums, to fill the GPU that holds `x`."""
-    return max(min(per_multiprocessor * _multiprocessors(x.device) // jobs, most), 1)
+    return max(min(per_multiprocessor * hardware(x.device).multiprocessors // jobs, most), 1)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -119,6 +137,14 @@ def pixel_pair(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     """`pixel_rows` for two maps that one kernel treats alike, so with one spacing."""
     (k, spacing), (v, other) = pixel_rows(k), pixel_rows(v)
     return (k, v, spacing) if spacing == other else pixel_pair(k.contiguous(), v.contiguous())
+
+
+@triton.jit
+def await_inputs():
+    """Every kernel's first step. From Hopper on, a kernel is launched while the last still runs."""
+    if not INTERPRETED and cuda_capability_geq(9, 0):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -172,7 +198,7 @@ def unpadded(channel, SIZE: tl.constexpr, PADDED: tl.constexpr, REAL: tl.constex
 
 @triton.jit
 def _normal_cdf(x, DTYPE: tl.constexpr):
-    if DTYPE == tl.float32:
+    if DTYPE.is_fp32():
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
         # A fitted sigmoid: it puts GELU within 3e-5, far below half precision, at a third the cost.

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...padding import Padding
-from .runtime import Constants, block_size, cdiv, launch, unpadded
+from .runtime import Constants, await_inputs, block_size, cdiv, launch, unpadded
 from .sums import total_of
 
 
@@ -48,6 +48,7 @@ def _prepare(
     Weight, Bias, Gain, Shift, Matrix, Offset,
     IN: tl.constexpr, OUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     i, real_row = unpadded(row, OUT.size, OUT.padded, OUT.real)
     j, real_column = unpadded(column, IN.size, IN.padded, IN.real)
@@ -83,6 +84,7 @@ def _gather(
     Weight, Gain, Shift, Products, Sums, DWeight, DBias, DNorm, splits,
     IN: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     i, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = i // OUT.size * OUT.padded + i % OUT.size
     products, sums = tl.zeros([32, BLOCK], tl.float32), tl.zeros([32], tl.float32)
@@ -90,7 +92,9 @@ def _gather(
         split = first + tl.arange(0, 32)
         line, exists = split * OUT.width + row, split < splits
         inside = exists[:, None] & (column < IN.width)[None, :]
-        products += tl.load(Products + line[:, None] * IN.width + column[None, :], inside, other=0.0)
+        products += tl.load(
+            Products + line[:, None] * IN.width + column[None, :], inside, other=0.0
+        )
         sums += tl.load(Sums + line, exists, other=0.0)
     grad, bias_grad = tl.sum(products, 0), tl.sum(sums)
     j, real = unpadded(column, IN.size, IN.padded, IN.real)
