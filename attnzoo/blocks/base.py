@@ -63,6 +63,8 @@ def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
             message += ". For a (B, C, H, W) tensor, pass x.permute(0, 2, 3, 1)"
         raise ValueError(message)
 
+    # torch.compile counts recompilations for each code object, so classes must not share one.
+    checked.__code__ = checked.__code__.replace(co_qualname=forward.__qualname__)
     return checked
 
 

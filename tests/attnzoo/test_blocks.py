@@ -161,3 +161,11 @@ def test_second_derivatives_of_attention_point_to_the_portable_backend():
     q = torch.randn(1, 4, 4, 1, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="portable"):
         torch.autograd.grad(attnzoo.ops.sliding_attention(q, q, q).sum(), q, create_graph=True)
+
+
+def test_one_class_does_not_use_up_the_compilations_of_another():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for name in ("sliding", "channel", "global"):
+            block, x = attnzoo.build(name, dim=8), torch.randn(1, 4, 4, 8)
+            compiled = torch.compile(block, fullgraph=True, backend="eager")
+            torch.testing.assert_close(compiled(x), block(x))

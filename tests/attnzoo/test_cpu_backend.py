@@ -185,7 +185,6 @@ def test_compilation_autocast_and_empty_batches_still_work(name):
     assert rounded.dtype == torch.bfloat16
     assert (rounded - expected[0]).norm() < 0.05 * expected[0].norm()
     assert step(block, x[:0])[0].shape == (0, 9, 11, 20)
-    torch.compiler.reset()
 
 
 @torch.no_grad()
