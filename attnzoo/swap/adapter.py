@@ -1,0 +1,97 @@
+"""What `swap` needs to know about one family of hosts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class HostAttention:
+    """One layer's attention, in the terms of our blocks."""
+
+    dim: int
+    num_heads: int | None
+    kind: str
+    """The name of the block that is most like it."""
+    weights: dict[str, Tensor]
+    """By their names in that block, such as `qkv.weight`. NaN marks a gap in the `bias` table."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The options that make that block compute the same."""
+    scale: float | None = None
+    """What multiplies the logits, where the host may have changed it."""
+    inexact: str = ""
+    """Why no options do. A swap to `kind` then leaves the layer alone."""
+    lost: list[str] = field(default_factory=list)
+    """The parts that no block has a place for."""
+    keep: str = ""
+    """Why the layer is never swapped."""
+
+
+class Adapter(ABC):
+    """Swaps one layer of a host. Only `install` may change it, and `install` must not fail."""
+
+    looks_for = ""
+    """The structure that `matches` accepts, in words, for the error when nothing does."""
+
+    def __init__(self, name: str, layer: Any) -> None:
+        self.name, self.layer = name, layer
+
+    @staticmethod
+    @abstractmethod
+    def matches(layer: Any) -> bool:
+        """Whether this module holds an attention that the adapter knows. It is asked of all."""
+
+    @abstractmethod
+    def read(self) -> HostAttention:
+        """The layer's attention as it is now."""
+
+    @abstractmethod
+    def install(self, block: nn.Module, exact: bool) -> None:
+        """Puts `block` in. With `exact` it stands for the host's own attention, unchanged."""
+
+    def place(self) -> Mapping[str, Any]:
+        """What the block is offered besides the heads and the layer's index among its siblings."""
+        return {"level": 0}
+
+    def prepare(self, block: nn.Module) -> None:  # noqa: B027
+        """Adjusts the new block before weights are copied into it."""
+
+    def reproduces(self, block: nn.Module) -> bool:
+        """A last check, before an exact swap, that `block` computes what the layer does."""
+        return True
+
+
+def has(module: Any, *names: str) -> bool:
+    return all(hasattr(module, name) for name in names)
+
+
+def holds(module: Any, kind: type[nn.Module], *names: str) -> bool:
+    return all(isinstance(getattr(module, name, None), kind) for name in names)
+
+
+def weights_of(**modules: nn.Module) -> dict[str, Tensor]:
+    """Each module's weight and bias, under the keyword's name."""
+    return {
+        f"{name}.{part}": getattr(module, part)
+        for name, module in modules.items()
+        for part in ("weight", "bias")
+        if getattr(module, part) is not None
+    }
+
+
+def other_parts(attention: nn.Module, *known: str) -> list[str]:
+    """The parts with parameters, besides the `known` ones, and any dropout of attention weights."""
+    parts = dict.fromkeys(name.partition(".")[0] for name, _ in attention.named_parameters())
+    dropout = ["attn_drop"] if getattr(getattr(attention, "attn_drop", None), "p", 0) else []
+    return [part for part in parts if part not in known] + dropout
+
+
+def add_biases(block: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Gives the block's layers the biases that `weights` has and they lack."""
+    for name, part in block.named_children():
+        if f"{name}.bias" in weights and getattr(part, "bias", False) is None:
+            part.bias = nn.Parameter(torch.zeros(weights[f"{name}.bias"].shape))

@@ -1,0 +1,48 @@
+"""Layers that already hold a registered block: our restorers, and hosts swapped before."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ...blocks import QKVAttention
+from ...registry import info, names, spec
+from ..adapter import Adapter, HostAttention, add_biases
+from ..bridge import Bridge
+
+
+def _block(layer: Any) -> Any:
+    attention = getattr(layer, "attn", None)
+    return attention.block if isinstance(attention, Bridge) else attention
+
+
+class Own(Adapter):
+    looks_for = "our restorers: a registered block, as `attn`"
+
+    @staticmethod
+    def matches(layer: Any) -> bool:
+        block = _block(layer)
+        return hasattr(block, "dim") and any(type(block) is info(name).cls for name in names())
+
+    def read(self) -> HostAttention:
+        block = _block(self.layer)
+        options = spec(block)
+        kind = options.pop("name")
+        weights = block.state_dict(keep_vars=True)
+        host = HostAttention(block.dim, getattr(block, "num_heads", None), kind, weights, options)
+        if isinstance(self.layer.attn, Bridge) and isinstance(block, QKVAttention):
+            host.scale = block.scale
+        return host
+
+    def place(self) -> Mapping[str, Any]:
+        return {"level": getattr(self.layer, "level", 0)}
+
+    def prepare(self, block: nn.Module) -> None:
+        if type(block) is type(old := _block(self.layer)) and self.layer.attn is not old:
+            add_biases(block, old.state_dict())
+
+    def install(self, block: nn.Module, exact: bool) -> None:
+        if isinstance(self.layer.attn, Bridge):
+            self.layer.attn.hold(block, exact)
+        else:
+            self.layer.attn = block

@@ -1,0 +1,148 @@
+"""Finds the layers, builds and checks every new block, and only then changes the model."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..blocks import add_attention
+from ..blocks.base import positive
+from ..registry import build_at, info, spec
+from ..suggest import unknown
+from .adapter import Adapter, HostAttention
+from .carry import carry, is_ours
+from .hosts import ADAPTERS
+from .report import LayerReport, SwapReport
+
+Choice = str | Iterable[str] | Callable[[str], bool] | None
+
+
+def swap(
+    model: nn.Module,
+    name: str,
+    *,
+    layers: Choice = None,
+    adapters: Sequence[type[Adapter]] = (),
+    **options: Any,
+) -> SwapReport:
+    """Replaces the attention in `model`, in place, with the block `name` and its `options`.
+
+    `layers` chooses among them by names, by patterns such as "layers.0.*", or by a function of the
+    name. `adapters` are your own, for other hosts. After an error the model is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"swap needs a torch.nn.Module, not a {type(model).__name__}. "
+            "From spandrel's loader, pass its `.model`"
+        )
+    name = info(name).name
+    found = _find(model, [*adapters, *ADAPTERS])
+    chosen = _choose(list(found), layers)
+    siblings: Counter[Any] = Counter()
+    planned, skipped = [], {}
+    for path, adapter in found.items():
+        with torch.enable_grad():  # a view of a weight then tells whether it is frozen
+            host = adapter.read()
+        family = (path.rpartition(".")[0], type(adapter))
+        index = siblings[family]
+        siblings[family] += 1
+        if path not in chosen:
+            skipped[path] = "not chosen"
+        elif isinstance(plan := _plan(adapter, host, index, name, options), str):
+            skipped[path] = plan
+        else:
+            planned.append((adapter, *plan))
+
+    for adapter, block, layer in planned:
+        adapter.install(block, layer.exact)
+    swapped = [layer for _, _, layer in planned]
+    paths = [layer.name for layer in swapped] or [path for path in found if path in chosen]
+    report = SwapReport({"name": name, "layers": paths, **options}, swapped, skipped)
+    if not swapped:
+        warnings.warn(f"the model is unchanged. {report}", stacklevel=2)
+    return report
+
+
+def _find(model: nn.Module, adapters: list[type[Adapter]]) -> dict[str, Adapter]:
+    found: dict[str, Adapter] = {}
+    inside: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        matching = (kind for kind in adapters if module not in inside and kind.matches(module))
+        if kind := next(matching, None):
+            # torch.compile puts this into the names of what it wraps.
+            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            found[path] = kind(path, module)
+            inside.update(module.modules())
+    if not found:
+        wanted = "".join(f"\n- {kind.looks_for or kind.__name__}" for kind in adapters)
+        raise ValueError(
+            f"found no attention to swap in {type(model).__name__}. Looked for:{wanted}\n"
+            "For another host, subclass attnzoo.Adapter and pass it in `adapters`"
+        )
+    return found
+
+
+def _choose(paths: list[str], layers: Choice) -> set[str]:
+    if layers is None:
+        return set(paths)
+    chosen: set[str] = set()
+    if callable(layers):
+        chosen.update(filter(layers, paths))
+    else:
+        for pattern in [layers] if isinstance(layers, str) else layers:
+            matching = [
+                path
+                for path in paths
+                if path == pattern
+                or fnmatchcase(path, f"{pattern}")
+                or fnmatchcase(path, f"{pattern}.*")
+            ]
+            if not matching:
+                raise unknown("layer", pattern, paths)
+            chosen.update(matching)
+    if not chosen:
+        raise ValueError(f"`layers` chooses none of the attention layers: {', '.join(paths)}")
+    return chosen
+
+
+def _plan(
+    adapter: Adapter, host: HostAttention, index: int, name: str, options: dict[str, Any]
+) -> tuple[nn.Module, LayerReport] | str:
+    """The block for one layer, with its weights in it, or the reason to leave the layer alone."""
+    same_kind = info(host.kind).name == name
+    own = host.options if same_kind else {}
+    settled = info(name).options | {"num_heads": host.num_heads} | own
+    exact = same_kind and all(key in settled and settled[key] == options[key] for key in options)
+    if host.keep:
+        return host.keep
+    if exact and (host.inexact or host.lost):
+        return f"{name} has no exact equal of {host.inexact or ', '.join(host.lost)}"
+    if name == "window" and own and options.get("window_size", 0) not in (0, own["window_size"]):
+        shifted = own.get("shift", index % 2)
+        own = own | {"shift": positive("window_size", options["window_size"]) // 2 * bool(shifted)}
+
+    place = {"layer_index": index, **adapter.place()}
+    place |= {"num_heads": host.num_heads} if host.num_heads else {}
+    try:
+        block = build_at({"name": name} | own | options, host.dim, **place)
+    except ValueError as error:
+        raise ValueError(f"{error} (for {adapter.name or 'the model'})") from error
+    adapter.prepare(block)
+    tensors = [*host.weights.values(), *adapter.layer.parameters()]
+    like = next((x for x in tensors if x.is_floating_point()), torch.empty(0))
+    block.to(like.device, like.dtype)
+    report = LayerReport(adapter.name, spec(block), exact)
+    carry(host, block, report)
+    if not like.is_meta:
+        if not is_ours(type(block)):
+            with torch.no_grad():
+                side = 8 * getattr(block, "multiple", 1)
+                sample = like.new_zeros(1, side, side, host.dim)
+                add_attention(sample, nn.Identity(), block.eval(), host.dim)
+        if exact and not adapter.reproduces(block):
+            return f"it is built like {name}, but gave another result on a trial input"
+    return block.train(adapter.layer.training), report
