@@ -23,7 +23,7 @@ class Restorer(nn.Module):
 
     def __init__(self, in_channels: int, scale: int) -> None:
         super().__init__()
-        self.in_channels = positive("in_channels", in_channels)
+        self.in_channels = self.out_channels = positive("in_channels", in_channels)
         self.scale = positive("scale", scale)
         self.built_with: dict[str, Any] = {}
 
@@ -46,8 +46,8 @@ class Restorer(nn.Module):
 
     @property
     def multiple(self) -> int:
-        wanted = {getattr(layer.attn, "multiple", 1) for layer in self.layers()}
-        return self.stride * math.lcm(*wanted)
+        wanted = {getattr(layer.attn, "multiple", 1) * 2**layer.level for layer in self.layers()}
+        return math.lcm(self.stride, *wanted)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 import attnzoo
 from restorers.files import write_atomically
-from restorers.models import build
+from restorers.models import Restorer, build, official
+from restorers.models.weight_files import is_safetensors, model_weights, unpickled
 from restorers.terminal import note
 from restorers.user_blocks import load_block, source_digests
 
@@ -52,12 +54,45 @@ def save(
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: header}))
 
 
-def load(path: PathLike, *, blocks: str | Sequence[str] = ()) -> nn.Module:
-    """A restorer on the CPU, in eval mode, from a checkpoint or from a run's latest weights.
+def load(path: PathLike, *, blocks: str | Sequence[str] = (), **options: Any) -> Restorer:
+    """A restorer on the CPU, in eval mode, from a checkpoint, a run or an official file.
 
     `blocks` names the files of any blocks of your own that it uses, as `my_file.py:MyBlock`.
+    `options` are those of `build`, and override what the file says or implies.
     """
     file = find_checkpoint(path)
+    config, weights = _read_ours(file, blocks) if _is_ours(file) else _read_original(file)
+    with torch.random.fork_rng(devices=[]):
+        net = build(**config | options)
+    try:
+        net.load_state_dict(weights)
+    except RuntimeError as error:
+        first = str(error).splitlines()[1].strip()
+        model = f"{config['preset']} with the options given" if options else config["preset"]
+        raise ValueError(f"the weights in {file} don't fit {model}: {first:.200}") from error
+    return net.eval()
+
+
+def _is_ours(file: Path) -> bool:
+    if not is_safetensors(file):
+        return False
+    with _opened(file) as content:
+        return _HEADER_KEY in (content.metadata() or {})
+
+
+def _read_original(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if is_safetensors(file):
+        with _opened(file) as content:
+            stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
+    else:
+        stored = unpickled(file)
+    try:
+        return official.convert(model_weights(stored))
+    except ValueError as error:
+        raise ValueError(f"can't load {file}: {error}") from error
+
+
+def _read_ours(file: Path, blocks: str | Sequence[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     header, weights = read_checkpoint(file)
     supplied = [load_block(block) for block in ([blocks] if isinstance(blocks, str) else blocks)]
     config = header["model"]
@@ -68,27 +103,26 @@ def load(path: PathLike, *, blocks: str | Sequence[str] = ()) -> nn.Module:
     for name, digest in source_digests(config).items():
         if digest not in header["code"].values():
             note(f"The code of {name} has changed since {file} was saved")
-    with torch.random.fork_rng(devices=[]):
-        net = build(**config)
-    try:
-        net.load_state_dict(weights)
-    except RuntimeError as error:
-        first = str(error).splitlines()[1].strip()
-        raise ValueError(f"the weights in {file} don't fit its blocks: {first:.200}") from error
-    return net.eval()
+    return config, weights
 
 
 def read_checkpoint(file: Path, training: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header, with the model's tensors or else the trainer's."""
+    with _opened(file) as content:
+        text = (content.metadata() or {}).get(_HEADER_KEY)
+        if text is None:
+            raise ValueError(f"{file} is safetensors, but was not written by restorers.save")
+        header = json.loads(text)
+        check_format(header, FORMAT, file)
+        names = [name for name in content.keys() if name.startswith(_TRAINING) == training]  # noqa: SIM118
+        return header, {n.removeprefix(_TRAINING): content.get_tensor(n) for n in names}
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, "pt") as content:
-            text = (content.metadata() or {}).get(_HEADER_KEY)
-            if text is None:
-                raise ValueError(f"{file} is safetensors, but was not written by restorers.save")
-            header = json.loads(text)
-            check_format(header, FORMAT, file)
-            names = [name for name in content.keys() if name.startswith(_TRAINING) == training]  # noqa: SIM118
-            return header, {n.removeprefix(_TRAINING): content.get_tensor(n) for n in names}
+            yield content
     except SafetensorError as error:
         raise ValueError(f"{file} is cut short, or is not a safetensors checkpoint") from error
 

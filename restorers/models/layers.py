@@ -1,6 +1,6 @@
 """The parts that restorers share. Maps are (B, H, W, C), and may carry zero channels after C."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops.depthwise import depthwise_layer
 from attnzoo.ops.linear import linear_add, mlp, norm_linear
 from attnzoo.ops.padding import aligned
+from attnzoo.ops.precision import wide_dtype
 from attnzoo.registry import Spec
 
 
@@ -47,35 +48,60 @@ class GatedFeedForward(nn.Module):
         return linear_add(gated, padding, False, self.fc2, x)
 
 
+class BiasFreeNorm(nn.Module):
+    """The norm of Restormer's denoisers: divides by the standard deviation, keeping the mean."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.to(wide_dtype(x))
+        variance = (wide - wide.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
+        return (wide * (variance + 1e-5).rsqrt() * self.weight).to(x.dtype)
+
+
 class Layer(nn.Module):
     """A pre-norm transformer layer. `place` is what the host offers the attention block."""
 
-    def __init__(self, dim: int, attention: Spec, feed_forward: nn.Module, **place: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        attention: Spec,
+        feed_forward: nn.Module,
+        norm: Callable[[int], nn.Module] = nn.LayerNorm,
+        **place: Any,
+    ) -> None:
         super().__init__()
         self.dim = dim
-        self.norm1 = nn.LayerNorm(dim)
+        self.level: int = place.get("level", 0)
+        self.norm1 = norm(dim)
         # The block draws from its own stream, so its kind doesn't change any other weight.
         seed = int(torch.randint(2**62, (), device="cpu"))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.attn = attnzoo.build_at(attention, dim, **place)
-        self.norm2 = nn.LayerNorm(dim)
+        self.norm2 = norm(dim)
         self.feed_forward = feed_forward
 
     def forward(self, x: Tensor) -> Tensor:
         return self.feed_forward(add_attention(x, self.norm1, self.attn, self.dim), self.norm2)
 
 
-def each_layer(attention: Spec | Iterable[Spec], count: int) -> list[Spec]:
-    """One block for each of `count` layers, from one for all or a list."""
+def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec]:
+    """A block for each layer, at these `levels`, from one for all or a list by layer or level."""
+    count, level_count = len(levels), max(levels, default=0) + 1
     if isinstance(attention, str) or hasattr(attention, "keys"):
         return [attention] * count  # type: ignore[list-item]
     if not isinstance(attention, Iterable):
         raise ValueError(f"attention takes the name of a registered block, not {attention!r}")
     blocks = list(attention)
-    if len(blocks) != count:
-        raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers")
-    return blocks
+    if len(blocks) == count:
+        return blocks
+    if len(blocks) == level_count > 1:
+        return [blocks[level] for level in levels]
+    where = f" on {level_count} levels" if level_count > 1 else ""
+    raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers{where}")
 
 
 def hidden_width(dim: int, mlp_ratio: float) -> int:

@@ -61,6 +61,12 @@ PRESETS = {
 }
 
 
+def backbone_defaults(preset: str) -> dict[str, Any]:
+    """The value of each option that a config may lack, having been written before it existed."""
+    parameters = inspect.signature(PRESETS[preset].backbone).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
 def build(preset: str, **options: Any) -> Restorer:
     """A new restorer. `options` override the preset's, `attention` and `scale` among them."""
     if preset.lower() not in PRESETS:

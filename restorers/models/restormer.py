@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import positive
+from attnzoo.blocks.base import positive, switch
 from attnzoo.ops.conv import Output, convolve
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
+from .layers import BiasFreeNorm, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
 
 
 class Restormer(Restorer):
-    """Each level halves the map's sides and doubles its channels. The image keeps its size."""
+    """Each level halves the map's sides and doubles its channels. The image keeps its size.
+
+    With `dual_pixel`, the input is two views, stacked as channels, and the output is one image.
+    """
 
     def __init__(
         self,
@@ -28,6 +31,8 @@ class Restormer(Restorer):
         mlp_ratio: float,
         scale: int = 1,
         in_channels: int = 3,
+        norm_bias: bool = True,
+        dual_pixel: bool = False,
     ) -> None:
         super().__init__(in_channels, scale)
         if scale != 1:
@@ -39,19 +44,25 @@ class Restormer(Restorer):
             raise ValueError(f"dim must be even, not {dim}")
         if not all(isinstance(n, int) and n >= 0 for n in (*depths, refinement_depth)):
             raise ValueError(f"depths count layers, but got {depths} and {refinement_depth!r}")
+        if switch("dual_pixel", dual_pixel):
+            if in_channels % 2:
+                raise ValueError(f"two views need an even in_channels, not {in_channels}")
+            self.out_channels = in_channels // 2
         self.stride = 2 ** (levels - 1)
-        blocks = iter(each_layer(attention, 2 * sum(depths) - depths[-1] + refinement_depth))
+        norm = nn.LayerNorm if switch("norm_bias", norm_bias) else BiasFreeNorm
+        rising = range(levels - 2, -1, -1)
+        layer_levels = [i for i in (*range(levels), *rising) for _ in range(depths[i])]
+        blocks = iter(each_layer(attention, layer_levels + [0] * refinement_depth))
 
         def layer(width: int, level: int, index: int) -> Layer:
             feed_forward = GatedFeedForward(width, hidden_width(width, mlp_ratio), bias=False)
             place = {"layer_index": index, "level": level, "num_heads": num_heads[level]}
-            return Layer(width, next(blocks), feed_forward, **place)
+            return Layer(width, next(blocks), feed_forward, norm, **place)
 
         def stage(width: int, level: int, depth: int) -> nn.Sequential:
             return nn.Sequential(*(layer(width, level, index) for index in range(depth)))
 
         widths = [dim * 2**level for level in range(levels)]
-        rising = range(levels - 2, -1, -1)
         self.first = conv3x3(in_channels, dim, bias=False)
         self.encoders = nn.ModuleList(stage(widths[i], i, depths[i]) for i in range(levels))
         self.downs = nn.ModuleList(conv3x3(width, width // 2, False) for width in widths[:-1])
@@ -62,20 +73,23 @@ class Restormer(Restorer):
         )
         self.decoders = nn.ModuleList(stage(widths[max(i, 1)], i, depths[i]) for i in rising)
         self.refinement = stage(2 * dim, 0, refinement_depth)
-        self.last = conv3x3(2 * dim, in_channels, bias=False)
+        self.last = conv3x3(2 * dim, self.out_channels, bias=False)
+        self.skip = nn.Linear(dim, 2 * dim, bias=False) if dual_pixel else None
 
     def restore(self, image: Tensor) -> Tensor:
         pixels = image.permute(0, 2, 3, 1).contiguous()
-        x = convolve(pixels, self.first, Output(unrounded=True))
-        x = self.encoders[0](x.to(compute_dtype(image)))
+        x = convolve(pixels, self.first, Output(unrounded=True)).to(compute_dtype(image))
+        shallow = None if self.skip is None else self.skip(x)
+        x = self.encoders[0](x)
         skips = []
         for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
             skips.append(x)
             x = encoder(_pixel_unshuffle(convolve(x, down, Output())))
         for up, merge, decoder in zip(self.ups, self.merges, self.decoders, strict=True):
             x = decoder(merge(torch.cat([convolve(x, up, Output(shuffle=2)), skips.pop()], -1)))
-        residual = convolve(self.refinement(x), self.last, Output(unrounded=True))
-        return image + residual.permute(0, 3, 1, 2)
+        x = self.refinement(x) if shallow is None else self.refinement(x) + shallow
+        result = convolve(x, self.last, Output(unrounded=True)).permute(0, 3, 1, 2)
+        return image + result if shallow is None else result
 
 
 def _pixel_unshuffle(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """SwinIR's backbone (Liang et al. 2021), with any attention block."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -18,19 +19,40 @@ from .base import Restorer
 from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
+FEATURES = 64  # of the classical and nearest upsamplers
 FEED_FORWARDS = {"mlp": MLP, "gated": GatedFeedForward}
+
+
+class Bottleneck(nn.Module):
+    """Three convolutions through a quarter of the channels, in place of a wide one."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        narrow = positive("a quarter of dim", dim // 4)
+        self.first, self.middle = conv3x3(dim, narrow), nn.Conv2d(narrow, narrow, 1)
+        self.last = conv3x3(narrow, dim)
+
+    def forward(self, x: Tensor, output: Output) -> Tensor:
+        for conv in (self.first, self.middle):
+            x = F.leaky_relu(convolve(x, conv, Output()), 0.2)
+        return convolve(x, self.last, output)
+
+
+def _close_residual(x: Tensor, conv: nn.Module, residual: Tensor) -> Tensor:
+    output = Output(residual.shape[-1], residual=residual)
+    return conv(x, output) if isinstance(conv, Bottleneck) else convolve(x, conv, output)
 
 
 class Group(nn.Module):
     """Transformer layers and a convolution, around which a residual runs."""
 
-    def __init__(self, dim: int, layers: list[Layer]) -> None:
+    def __init__(self, layers: list[Layer], conv: nn.Module) -> None:
         super().__init__()
         self.layers = nn.Sequential(*layers)
-        self.conv = conv3x3(dim, dim)
+        self.conv = conv
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(self.layers(x), self.conv, Output(x.shape[-1], residual=x))
+        return _close_residual(self.layers(x), self.conv, x)
 
 
 class DirectUpsampler(nn.Module):
@@ -48,16 +70,14 @@ class DirectUpsampler(nn.Module):
 class ClassicalUpsampler(nn.Module):
     """Pixel shuffles of 64 features, by 2 at a time where the scale allows."""
 
-    FEATURES = 64
-
     def __init__(self, dim: int, channels: int, scale: int) -> None:
         super().__init__()
         self.factors = [2] * (scale.bit_length() - 1) if scale.bit_count() == 1 else [scale]
-        self.first = conv3x3(dim, self.FEATURES)
+        self.first = conv3x3(dim, FEATURES)
         self.stages = nn.ModuleList(
-            conv3x3(self.FEATURES, self.FEATURES * factor**2) for factor in self.factors
+            conv3x3(FEATURES, FEATURES * factor**2) for factor in self.factors
         )
-        self.last = conv3x3(self.FEATURES, channels)
+        self.last = conv3x3(FEATURES, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.leaky_relu(convolve(x, self.first, Output()))
@@ -66,14 +86,40 @@ class ClassicalUpsampler(nn.Module):
         return convolve(x, self.last, Output(unrounded=True))
 
 
-UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler]] = {
+class NearestUpsampler(nn.Module):
+    """Doubles the map by repeating pixels, then convolves: the real-world models' upsampler."""
+
+    def __init__(self, dim: int, channels: int, scale: int) -> None:
+        super().__init__()
+        if scale.bit_count() != 1:
+            raise ValueError(f"the nearest upsampler's scale is a power of 2, not {scale}")
+        self.first = conv3x3(dim, FEATURES)
+        self.stages = nn.ModuleList(
+            conv3x3(FEATURES, FEATURES) for _ in range(scale.bit_length() - 1)
+        )
+        self.refine, self.last = conv3x3(FEATURES, FEATURES), conv3x3(FEATURES, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.leaky_relu(convolve(x, self.first, Output()))
+        for conv in self.stages:
+            x = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
+            x = F.leaky_relu(convolve(x, conv, Output()), 0.2)
+        x = F.leaky_relu(convolve(x, self.refine, Output()), 0.2)
+        return convolve(x, self.last, Output(unrounded=True))
+
+
+UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler | NearestUpsampler]] = {
     "direct": DirectUpsampler,
     "classical": ClassicalUpsampler,
+    "nearest": NearestUpsampler,
 }
 
 
 class SwinIR(Restorer):
-    """With `image_skip`, the network learns only what a bilinear enlargement lacks."""
+    """With `image_skip`, the network learns only what a bilinear enlargement lacks.
+
+    The network sees the image less `mean`, times `img_range`.
+    """
 
     mean: Tensor
 
@@ -90,6 +136,9 @@ class SwinIR(Restorer):
         scale: int = 4,
         in_channels: int = 3,
         image_skip: bool = False,
+        bottleneck: bool = False,
+        mean: Sequence[float] | None = None,
+        img_range: float = 1.0,
     ) -> None:
         super().__init__(in_channels, scale)
         if feed_forward not in FEED_FORWARDS:
@@ -99,21 +148,27 @@ class SwinIR(Restorer):
         if not isinstance(depths, Sequence) or not depths:
             raise ValueError(f"depths must list the layers of each group, not {depths!r}")
         self.dim, self.image_skip = positive("dim", dim), switch("image_skip", image_skip)
+        if not isinstance(img_range, int | float) or not 0 < img_range < math.inf:
+            raise ValueError(f"img_range must be a number above 0, not {img_range!r}")
+        self.img_range = img_range
+        switch("bottleneck", bottleneck)
         hidden = hidden_width(dim, mlp_ratio)
-        blocks = iter(each_layer(attention, sum(positive("a depth", n) for n in depths)))
+        blocks = iter(each_layer(attention, [0] * sum(positive("a depth", n) for n in depths)))
 
         def layer(index: int) -> Layer:
             place = {"layer_index": index, "level": 0}
             place |= {"num_heads": num_heads} if num_heads else {}
             return Layer(dim, next(blocks), FEED_FORWARDS[feed_forward](dim, hidden), **place)
 
-        mean = RGB_MEAN if in_channels == 3 else (0.0,) * in_channels
-        self.register_buffer("mean", torch.tensor(mean), persistent=False)
+        def conv() -> nn.Module:
+            return Bottleneck(dim) if bottleneck else conv3x3(dim, dim)
+
+        self.register_buffer("mean", _mean(mean, in_channels), persistent=False)
         self.first = conv3x3(in_channels, dim)
         self.first_norm = nn.LayerNorm(dim)
-        self.groups = nn.Sequential(*(Group(dim, [layer(i) for i in range(n)]) for n in depths))
+        self.groups = nn.Sequential(*(Group([layer(i) for i in range(n)], conv()) for n in depths))
         self.last_norm = nn.LayerNorm(dim)
-        self.last = conv3x3(dim, dim)
+        self.last = conv()
         self.upsampler = UPSAMPLERS[upsampler](dim, in_channels, scale)
         if image_skip:
             with torch.no_grad():
@@ -122,6 +177,8 @@ class SwinIR(Restorer):
 
     def restore(self, image: Tensor) -> Tensor:
         restored = self.upsampler(self._features(image))
+        if self.img_range != 1:
+            restored = restored / self.img_range
         if not self.image_skip:
             return (restored + self.mean).permute(0, 3, 1, 2)
         enlarged = F.interpolate(image, scale_factor=self.scale, mode="bilinear")
@@ -130,8 +187,19 @@ class SwinIR(Restorer):
     def _features(self, image: Tensor) -> Tensor:
         width = aligned(self.dim, image).padded
         centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
+        if self.img_range != 1:
+            centred = centred * self.img_range
         shallow = convolve(centred, self.first, Output(width, unrounded=True))
         shallow = shallow.to(compute_dtype(image))
         deep = self.groups(layer_norm(shallow, self.first_norm, self.dim))
         deep = layer_norm(deep, self.last_norm, self.dim)
-        return convolve(deep, self.last, Output(width, residual=shallow))
+        return _close_residual(deep, self.last, shallow)
+
+
+def _mean(mean: Sequence[float] | None, channels: int) -> Tensor:
+    if mean is None:
+        mean = RGB_MEAN if channels == 3 else (0,) * channels
+    numbers = isinstance(mean, Sequence) and all(isinstance(x, int | float) for x in mean)
+    if not numbers or len(mean) != channels:
+        raise ValueError(f"mean must list a number for each of {channels} channels, not {mean!r}")
+    return torch.tensor([float(x) for x in mean])

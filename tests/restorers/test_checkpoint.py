@@ -48,7 +48,7 @@ def test_a_file_that_is_not_ours_is_refused(tmp_path):
         with pytest.raises(ValueError, match="cut short"):
             restorers.load(path)
     torch.save(small().state_dict(), path)
-    with pytest.raises(ValueError, match="not a safetensors checkpoint"):
+    with pytest.raises(ValueError, match=r"not written by restorers\.save"):
         restorers.load(path)
     safetensors.torch.save_file({"a": torch.ones(1)}, path)
     with pytest.raises(ValueError, match=r"not written by restorers\.save"):

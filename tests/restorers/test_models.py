@@ -94,6 +94,31 @@ def test_restormer_gives_the_original_image(device):
     _assert_same_images(ours, theirs, [(24, 40)], device)
 
 
+@pytest.mark.parametrize("preset", ["restormer", "teaformer-unet"])
+@pytest.mark.parametrize("attention", attnzoo.names())
+def test_a_u_shaped_restorer_trains_with_every_block(preset, attention, device):
+    net = perturb(small(preset, attention=attention), 0.3).to(device)
+    image = torch.rand(1, 3, 19, 13, device=device)
+    restored = net(image)
+    assert restored.shape == image.shape
+    restored.square().sum().backward()
+    assert all(x.grad.isfinite().all() and x.grad.any() for x in net.parameters())
+
+
+def test_a_block_for_each_level(tmp_path):
+    by_level = [{"name": "window", "window_size": 16}, "sliding", "channel", "global"]
+    net = perturb(small("restormer", attention=by_level), 0.3)
+    assert [(block["name"], block["num_heads"]) for block in net.config["attention"]] == [
+        *[("window", 1), ("sliding", 2), ("channel", 4), ("global", 8), ("global", 8)],
+        *[("channel", 4), ("sliding", 2), ("window", 1), ("window", 1)],
+    ]
+    assert net.multiple == 16
+    assert small("restormer", attention=by_level[::-1]).multiple == 128
+    restorers.save(net, tmp_path / "m.safetensors")
+    image = torch.rand(1, 3, 19, 13)
+    torch.testing.assert_close(restorers.load(tmp_path / "m.safetensors")(image), net(image))
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 @torch.no_grad()
 def test_any_size(preset, device):
@@ -166,6 +191,11 @@ def test_the_fused_layers_give_the_definition(attention, device):
         ("swinir", {"depth": [2]}, "did you mean 'depths'"),
         ("swinir-light", {"attention": ["tea"]}, "1 blocks, but there are 24 layers"),
         ("restormer", {"scale": 4}, "its scale is 1"),
+        ("restormer", {"attention": ["tea"] * 3}, "3 blocks, but there are 44 layers on 4 levels"),
+        ("restormer", {"dual_pixel": True}, "an even in_channels"),
+        ("swinir-light", {"upsampler": "nearest", "scale": 3}, "a power of 2"),
+        ("swinir-light", {"mean": [0.5]}, "each of 3 channels"),
+        ("swinir-light", {"img_range": 0}, "a number above 0"),
     ],
 )
 def test_a_mistake_is_named(preset, options, message):
