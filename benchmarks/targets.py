@@ -47,6 +47,16 @@ TARGETS = {
             Target("SwinIR with tea", "models", "swinir tea", pass_, 1.3, 1.15, of="swinir sliding")
             for pass_ in ("forward", "step")
         ),
+        Target("SwinIR swapped", "models", "swinir swapped", "forward", 2, 2, SHIPPED),
+        Target(
+            "SwinIR swapped, optimized",
+            "models",
+            "swinir swapped optimized",
+            "forward",
+            2,
+            2,
+            SHIPPED,
+        ),
         Target("Restormer, 512×512", "models", "restormer", "forward", 2, 3, BEST),
     ],
     # For two cores, in float32.
@@ -58,6 +68,7 @@ TARGETS = {
         Target("SwinIR-light, 64×64", "models", "swinir-light", "forward", 1.5, 2, SHIPPED),
         Target("SwinIR-light, 192×192", "models", "swinir-light 192", "forward", 2.5, 4, SHIPPED),
         Target("SwinIR, 192×192", "models", "swinir 192", "forward", 1.5, 2, SHIPPED),
+        Target("SwinIR swapped, 192×192", "models", "swinir swapped", "forward", 1.3, 1.3, SHIPPED),
         Target("SwinIR-light, 4×64×64", "models", "swinir-light", "step", 1.5, 2, SHIPPED),
     ],
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import attnzoo
 import restorers
 from restorers import acceleration
 from restorers.models import PRESETS
@@ -67,12 +68,24 @@ def tuned(net, work, pass_, memory_format=CHANNELS_LAST):
     return _infer(original, (work.images() / 255).to(DTYPE, memory_format=memory_format), None)
 
 
+def swapped(net, work, pass_, optimize=False):
+    """The original code, with only its attention replaced."""
+    host = originals.shipped(work.preset)
+    attnzoo.swap(host, "window")
+    host = restorers.optimize(host) if optimize else host
+    return _infer(host, work.images() / 255, lambda: acceleration.mode(host))
+
+
 ALONE = {OURS: ours}
+SWAPPED = {OURS: swapped, SHIPPED: shipped}
+SWAPPED_OPTIMIZED = SWAPPED | {OURS: partial(swapped, optimize=True)}
 ORIGINAL = ALONE | {SHIPPED: shipped} | ({"original tuned": tuned} if ON_GPU else {})
 BOTH_FORMATS = ORIGINAL | {"original tuned NCHW": partial(tuned, memory_format=CHANNELS_FIRST)}
 GPU_MODELS = [
     ("swinir", "forward", Work("swinir", USUAL), ORIGINAL),
     ("swinir", "step", Work("swinir", (64, 64), 4), ORIGINAL),
+    ("swinir swapped", "forward", Work("swinir", USUAL), SWAPPED),
+    ("swinir swapped optimized", "forward", Work("swinir", USUAL), SWAPPED_OPTIMIZED),
     ("swinir sliding", "forward", Work("swinir", USUAL, 1, "sliding"), ALONE),
     ("swinir sliding", "step", Work("swinir", (64, 64), 4, "sliding"), ALONE),
     ("swinir tea", "forward", Work("swinir", USUAL, 1, "tea"), ALONE),
@@ -86,6 +99,7 @@ CPU_MODELS = [
     ("swinir-light", "step", Work("swinir-light", USUAL, 4), ORIGINAL),
     ("swinir-light 192", "forward", Work("swinir-light", (192, 192)), ORIGINAL),
     ("swinir 192", "forward", Work("swinir", (192, 192)), ORIGINAL),
+    ("swinir swapped", "forward", Work("swinir", (192, 192)), SWAPPED),
     ("restormer", "forward", Work("restormer", (128, 128)), ORIGINAL),
     (f"swinir-light{TENFOLD}", "forward", Work("swinir-light", LARGE), ALONE),
 ]

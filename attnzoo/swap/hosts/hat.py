@@ -94,7 +94,7 @@ class Overlapping(Adapter):
         return flat[index[:, None] * (window + wide - 1) + index].permute(2, 0, 1)
 
     def install(self, block: nn.Module, exact: bool) -> None:
-        for name in self.ATTENTION:
+        for name in [TABLE, *(n for n, _ in self.layer.named_children() if n not in self.REST)]:
             delattr(self.layer, name)
         self.layer.__class__ = PlainLayer
         self.layer.attn = block
