@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from restorers.evaluation.scoring import evaluate
     from restorers.models import build
     from restorers.models.checkpoint import load, save
+    from restorers.restoring.runner import restore
     from restorers.training.trainer import train
 
-__all__ = ["ablate", "build", "evaluate", "load", "optimize", "profile", "save", "train"]
+__all__ = ["ablate", "build", "evaluate", "load", "optimize", "profile", "restore", "save", "train"]
 
 _MODULES = {
     "ablate": "ablation.runner",
@@ -24,6 +25,7 @@ _MODULES = {
     "load": "models.checkpoint",
     "optimize": "acceleration",
     "profile": "evaluation.profiling",
+    "restore": "restoring.runner",
     "save": "models.checkpoint",
     "train": "training.trainer",
 }

@@ -2,13 +2,18 @@
 
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 Device = str | torch.device | None
+
+_OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroups v2 and v1
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -31,6 +36,28 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
     return f"cpu ({threads} thread{'s' * (threads > 1)})"
+
+
+def free_memory() -> int:
+    """Bytes of main memory that this process can still take."""
+    held = psutil.Process().memory_info().rss
+    under_limits = (max(0, limit - held) for limit in _memory_limits())
+    return min([psutil.virtual_memory().available, *under_limits])
+
+
+def _memory_limits() -> Iterator[int]:
+    """Those of a container or a cluster's job, which psutil doesn't know."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, kind, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents) if kind in _LIMIT_FILES else ():
+            with suppress(OSError, ValueError):  # no file, or "max"
+                yield int((_ALL_GROUPS / kind / folder / _LIMIT_FILES[kind]).read_text())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    kinds = torch.OutOfMemoryError | MemoryError
+    return isinstance(error, kinds) or "can't allocate memory" in str(error)
 
 
 def versions() -> dict[str, str]:

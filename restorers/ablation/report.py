@@ -64,6 +64,8 @@ def summarise(
         block = study.rows.get(label) or label
         rows.append(row | {"block": block if isinstance(block, str) else json.dumps(block)})
     notes = _notes(study, scale, baseline, sets, rows[-1])
+    if tiled := ", ".join(runs["attention"][runs["tiled"] > 0].unique()):
+        notes.append(f"Some images were tiled to fit in memory, which changes scores: {tiled}.")
     return Ablation(pd.DataFrame(rows), runs, notes, folder)
 
 

@@ -76,6 +76,8 @@ def _with_rows(
     rows = values.get("rows") or {}
     if attention is not None:
         blocks = attention.split(",") if isinstance(attention, str) else attention
+        if not (isinstance(blocks, Sequence) and all(isinstance(block, str) for block in blocks)):
+            raise ValueError(f"attention takes the names of blocks, as a,b,c, not {attention!r}")
         rows = [block.strip() for block in blocks if block.strip()]
     rows = labelled(rows) if isinstance(rows, list | tuple) else rows
     if not isinstance(rows, Mapping):
@@ -127,6 +129,7 @@ def _train_and_score(
 
 def _records(label: str, seed: int | None, scores: Evaluation) -> list[dict[str, Any]]:
     return [
-        {"attention": label, "seed": seed, "test_set": s.name, "psnr": s.psnr, "ssim": s.ssim}
+        {"attention": label, "seed": seed, "test_set": s.name}
+        | {"psnr": s.psnr, "ssim": s.ssim, "tiled": s.tiled}
         for s in scores.sets
     ]

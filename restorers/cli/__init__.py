@@ -3,11 +3,12 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from restorers.cli import inspecting, running
+from restorers.cli import inspecting, restoring, running
 
 app = typer.Typer(
     help="Fast, interchangeable attention blocks for image restoration.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command("ablate")(running.ablate)
 app.command("train")(running.train)
 app.command("eval")(running.evaluate)
+app.command("restore")(restoring.restore)
 app.command("list")(inspecting.list_all)
 app.command("profile")(inspecting.profile)
 app.command("doctor")(inspecting.doctor)
@@ -27,6 +29,7 @@ app.command("doctor")(inspecting.doctor)
 def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake ends in one line on standard error; ATTNZOO_DEBUG=1 shows its traceback."""
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # a damaged file gets our message alone
+    warnings.filterwarnings("ignore", module="PIL")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal's encoding has ± and ×
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -45,11 +48,10 @@ def _cause(error: Exception) -> str | None:
     """What to tell the user, or None if the fault looks like ours."""
     if hasattr(error, "format_message"):  # the parser's errors
         return error.format_message()
-    from torch import OutOfMemoryError
-
+    from restorers.devices import is_out_of_memory
     from restorers.user_blocks import failure_in_user_code
 
-    if isinstance(error, OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "out of memory: use a smaller batch_size, patch_size, input or model"
     if in_block := failure_in_user_code(error):
         return in_block

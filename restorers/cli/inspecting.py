@@ -94,6 +94,8 @@ def profile(
     with progress_bars() as bars:
         for name in bars.track(names, description="measuring"):
             own = options.block(name)
+            if "model" in shared | own:
+                raise ValueError("model is no option of profile: give it as NAME")
             cost = restorers.profile(
                 own.pop("name"),
                 size=(int(sides[1]), int(sides[2] or sides[1])),

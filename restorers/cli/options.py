@@ -36,6 +36,9 @@ Device = Annotated[
     str | None,
     Option(metavar="NAME", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]"),
 ]
+Scale = Annotated[
+    int | None, Option(metavar="N", help="Needed for bicubic; a model knows its own.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
 
 

@@ -105,14 +105,23 @@ def _originals_in(folder: Path, split: Split) -> Path:
 
 
 def _images_under(folder: Path) -> Iterator[Path]:
+    for path in files_under(folder):
+        for inner in reversed(path.relative_to(folder).parents):
+            if _DEGRADED.search(inner.name):
+                raise ValueError(
+                    f"{folder / inner} looks like degraded inputs: name the folder of originals"
+                )
+        if path.suffix.lower() in SUFFIXES:
+            yield path
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """At any depth, without hidden ones."""
     for path in _visible(folder):
         if not path.is_dir():
-            if path.suffix.lower() in SUFFIXES:
-                yield path
-        elif _DEGRADED.search(path.name):
-            raise ValueError(f"{path} looks like degraded inputs: name the folder of originals")
+            yield path
         elif not folder.resolve().is_relative_to(path.resolve()):  # a link back up
-            yield from _images_under(path)
+            yield from files_under(path)
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,10 +14,11 @@ from restorers.configs.schema import BICUBIC
 from restorers.data.pairs import Pair, read_pair
 from restorers.data.resize import Bicubic
 from restorers.data.sets import Source, find_sets
-from restorers.devices import Device, pick_device, true_float32
+from restorers.devices import Device, pick_device
 from restorers.evaluation.protocol import Protocol
 from restorers.models.checkpoint import load
-from restorers.terminal import progress_bars
+from restorers.restoring.inference import Inference
+from restorers.terminal import note, progress_bars
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class ImageScore:
     name: str
     psnr: float
     ssim: float
+    tiles: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class SetScore:
     name: str
     psnr: float
     ssim: float
+    tiled: int
     images: list[ImageScore]
 
 
@@ -46,6 +48,8 @@ class Evaluation:
     ssim: float
     scale: int
     protocol: str
+    tiled: int
+    """How many images were too large to run whole."""
     sets: list[SetScore]
 
 
@@ -64,23 +68,9 @@ def evaluate(
     sets = find_sets(data)
     if not sets:
         raise ValueError("no data to score on")
-    net: Any
+    net, own_scale = open_model(model, scale, blocks)
     if isinstance(model, nn.Module):
-        net = getattr(model, "_orig_mod", model)  # what torch.compile wraps
         device = device or next((weight.device for weight in model.parameters()), None)
-    elif str(model).lower() == BICUBIC:
-        if scale is None:
-            raise ValueError("bicubic needs a scale, such as --scale 4")
-        net = Bicubic(scale)
-    else:
-        net = load(model, blocks=blocks)
-    own_scale = getattr(net, "scale", scale)
-    if own_scale is None:
-        raise ValueError("the model has no `scale` attribute: pass scale=")
-    if scale not in (None, own_scale):
-        raise ValueError(f"the model upscales by {own_scale}, not by {scale}")
-    if any(weight.dtype != torch.float32 for weight in net.parameters()):
-        net = copy.deepcopy(net).float()
     device = pick_device(device)
     with progress_bars() as bars:
         task = bars.add_task("scoring", total=sum(len(images.files) for images in sets))
@@ -94,33 +84,57 @@ def evaluate(
         return score(net.to(device), named, own_scale, device)
 
 
+def open_model(
+    model: nn.Module | Source, scale: int | None, blocks: str | Sequence[str]
+) -> tuple[nn.Module, int]:
+    """The module, with weights in float32, and its scale."""
+    net: Any
+    if isinstance(model, nn.Module):
+        net = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    elif str(model).lower() == BICUBIC:
+        if scale is None:
+            raise ValueError("bicubic needs a scale, such as --scale 4")
+        net = Bicubic(scale)
+    else:
+        net = load(model, blocks=blocks)
+    own_scale = getattr(net, "scale", scale)
+    if own_scale is None:
+        raise ValueError("the model has no `scale` attribute: pass scale=")
+    if scale not in (None, own_scale):
+        raise ValueError(f"the model upscales by {own_scale}, not by {scale}")
+    if any(weight.dtype != torch.float32 for weight in net.parameters()):
+        net = copy.deepcopy(net).float()
+    return net, own_scale
+
+
 def score(
     net: nn.Module, sets: Mapping[str, Iterable[Pair]], scale: int, device: torch.device
 ) -> Evaluation:
     protocol = Protocol.super_resolution(scale)
+    inference = Inference(net, scale, device)
     with evaluating(net):
-        scores = [_score_set(net, name, pairs, protocol, device) for name, pairs in sets.items()]
-    return Evaluation(*_means(scores), scale, str(protocol), scores)
+        scores = [_score_set(inference, name, pairs, protocol) for name, pairs in sets.items()]
+    tiled = sum(each.tiled for each in scores)
+    words = f"{protocol}; images tiled to fit in memory: {tiled}" if tiled else str(protocol)
+    return Evaluation(*_means(scores), scale, words, tiled, scores)
 
 
 def _score_set(
-    net: nn.Module, name: str, pairs: Iterable[Pair], protocol: Protocol, device: torch.device
+    inference: Inference, name: str, pairs: Iterable[Pair], protocol: Protocol
 ) -> SetScore:
     images = []
     for pair in pairs:
         protocol.check(pair)
-        restored = _restore(net, pair.degraded, device)
-        if not np.isfinite(restored).all():
-            raise FloatingPointError(f"the model's output for {pair.path} is not finite")
-        images.append(ImageScore(pair.name, *protocol.score(restored, pair.clean)))
-    return SetScore(name, *_means(images), images)
-
-
-def _restore(net: nn.Module, degraded: np.ndarray, device: torch.device) -> np.ndarray:
-    image = torch.from_numpy(degraded).to(device).permute(2, 0, 1)[None] / 255
-    with torch.no_grad(), true_float32(device):
-        # The class's own forward: `optimize` puts a bfloat16 one on the instance.
-        return type(net).forward(net, image)[0].permute(1, 2, 0).cpu().numpy()
+        try:
+            output = inference(pair.degraded)
+        except FloatingPointError:
+            raise FloatingPointError(f"the model's output for {pair.path} is not finite") from None
+        if output.tiles > 1:
+            note(f"{pair.path} was cut into {output.tiles} tiles to fit, which changes its score")
+        images.append(
+            ImageScore(pair.name, *protocol.score(output.pixels, pair.clean), output.tiles)
+        )
+    return SetScore(name, *_means(images), sum(image.tiles > 1 for image in images), images)
 
 
 def _means(scores: Sequence[ImageScore] | Sequence[SetScore]) -> tuple[float, float]:

@@ -1,0 +1,1 @@
+"""`restorers.restore`: photos of any size and kind, through a model and back to files."""

@@ -1,0 +1,173 @@
+"""`restorers.restore`: every image that can be done is done, and the others are named."""
+
+import copy
+import errno
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from restorers.acceleration import optimize
+from restorers.data.images import Photo, read_photo
+from restorers.data.sets import Source
+from restorers.data.writing import check_writable, holds_16_bits, write_photo
+from restorers.devices import Device, free_memory, is_out_of_memory, pick_device
+from restorers.evaluation.scoring import open_model
+from restorers.restoring.inference import Inference
+from restorers.restoring.photos import restore_photo, side_by_side
+from restorers.restoring.planning import Job, plan
+from restorers.terminal import note, progress_bars, report_progress
+
+TILE = 768
+TILE_BYTES = 1.5e9  # fixed, so that a CPU with memory to spare always cuts an image the same way
+_SMALLEST_TILE = 16
+_COPIES = 5  # of the result, roughly, while it is encoded
+
+
+@dataclass(frozen=True)
+class Restored:
+    input: Path
+    output: Path
+    width: int
+    height: int
+    tiles: int
+    comparison: Path | None
+
+
+@dataclass(frozen=True)
+class Restoration:
+    restored: list[Restored] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)
+    failed: dict[Path, str] = field(default_factory=dict)
+
+
+class IncompleteRestoration(ValueError):
+    """Raised once the other images are written. `result` lists both kinds."""
+
+    def __init__(self, result: Restoration) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        first, *others = self.result.failed.values()
+        return f"{first}; and {len(others)} more could not be restored" if others else first
+
+
+def restore(
+    inputs: Source | Sequence[Source],
+    output: Source,
+    model: nn.Module | Source,
+    *,
+    format: str | None = None,
+    compare: bool = False,
+    overwrite: bool = False,
+    skip_existing: bool = False,
+    tile: int | None = None,
+    overlap: int | None = None,
+    float32: bool = False,
+    scale: int | None = None,
+    blocks: str | Sequence[str] = (),
+    device: Device = None,
+) -> Restoration:
+    """Restore image files, or folders of them, into `output`: a folder, or a file for one image.
+
+    `model` is a restorer, which is left unchanged, a checkpoint, a run's folder or "bicubic".
+    """
+    _check_options(tile, overlap, overwrite, skip_existing)
+    sources = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    jobs, result = plan(sources, output, format, compare), Restoration()
+    if skip_existing:
+        result.skipped.extend(job.source for job in jobs if job.target.exists())
+        jobs = [job for job in jobs if not job.target.exists()]
+    existing = [path for job in jobs for path in job.outputs if os.path.lexists(path)]
+    if existing and not overwrite:
+        raise ValueError(f"{existing[0]} exists already: pass --overwrite or --skip-existing")
+
+    net, scale = open_model(model, scale, blocks)
+    if (channels := getattr(net, "in_channels", 3)) not in (1, 3):
+        raise ValueError(f"images have 1 or 3 channels, but the model takes {channels}")
+    device = pick_device(device)
+    net = (copy.deepcopy(net) if isinstance(model, nn.Module) else net).to(device).eval()
+    budget = float("inf") if tile else TILE_BYTES
+    inference = Inference(optimize(net), scale, device, tile or TILE, overlap, budget)
+    _restore_all(jobs, inference, float32, result)
+    if result.failed:
+        raise IncompleteRestoration(result)
+    return result
+
+
+def _check_options(tile: int | None, overlap: int | None, overwrite: bool, skip: bool) -> None:
+    if tile is not None and tile < _SMALLEST_TILE:
+        raise ValueError(f"a tile needs at least {_SMALLEST_TILE} pixels a side, not {tile}")
+    if overlap is not None and not 0 <= overlap <= (tile or TILE) // 2:
+        raise ValueError(f"the overlap must be from 0 to half of the tile, not {overlap}")
+    if overwrite and skip:
+        raise ValueError("pass --overwrite or --skip-existing, not both")
+
+
+def _restore_all(jobs: list[Job], inference: Inference, exact: bool, result: Restoration) -> None:
+    with progress_bars() as bars:
+        images, tiles = bars.add_task("images", total=len(jobs)), bars.add_task("tiles", total=1)
+
+        def progress(done: int, total: int) -> None:
+            if done == 0:
+                bars.reset(tiles, total=total)
+            bars.update(tiles, completed=done)
+
+        for job in jobs:
+            try:
+                result.restored.append(_restore_file(job, inference, exact, progress))
+                report_progress(f"Wrote {job.target}")
+            except (ValueError, OSError, FloatingPointError, MemoryError, RuntimeError) as error:
+                if (why := _failure(job, error)) is None:
+                    raise
+                result.failed[job.source] = why
+                if len(jobs) > 1:
+                    note(f"Not restored: {why}")
+            bars.advance(images)
+
+
+def _failure(job: Job, error: Exception) -> str | None:
+    """What went wrong with this image, or None if the others would fare no better."""
+    if is_out_of_memory(error):
+        return f"{job.source}: out of memory"
+    if isinstance(error, OSError):
+        disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return None if disk_full else f"{error.filename or job.source}: {error.strerror or error}"
+    if isinstance(error, RuntimeError):
+        return None
+    return str(error) if str(error).startswith(str(job.source)) else f"{job.source}: {error}"
+
+
+def _restore_file(
+    job: Job, inference: Inference, exact: bool, progress: Callable[[int, int], object]
+) -> Restored:
+    before = read_photo(job.source)
+    _check_room(job, before, inference.scale)
+    if before.animated:
+        note(f"{job.source} has several frames or pages; only the first is restored")
+    if before.pixels.dtype == np.uint16 and not holds_16_bits(job.target):
+        note(f"{job.source} has 16 bits, but {job.target} can hold only 8")
+    after, tiles = restore_photo(inference, before, exact, progress)
+    write_photo(job.target, after)
+    if job.comparison:
+        write_photo(job.comparison, side_by_side(before, after))
+    height, width = after.pixels.shape[:2]
+    return Restored(job.source, job.target, width, height, tiles, job.comparison)
+
+
+def _check_room(job: Job, photo: Photo, scale: int) -> None:
+    """Before the model runs, so that hours of work are not lost at the last step."""
+    check_writable(job.target, photo, scale)
+    size = photo.pixels.nbytes + (0 if photo.alpha is None else photo.alpha.nbytes)
+    needed, free = _COPIES * size * scale**2, free_memory()
+    if needed > free:
+        raise ValueError(
+            f"its result needs about {needed / 1e9:.2g} GB of memory, and {free / 1e9:.2g} are free"
+        )
+    job.target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(job.target.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(job.target.parent))
