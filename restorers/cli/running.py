@@ -70,6 +70,11 @@ def train(
         str | None,
         Option(metavar="BLOCK", help="As in tea, window:window_size=16 or my_file.py:MyBlock."),
     ] = None,
+    init: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Fine-tune this run, checkpoint or official SwinIR file."),
+    ] = None,
+    blocks: options.Blocks = None,
     data: options.Data = None,
     test_data: options.TestData = None,
     steps: options.Steps = None,
@@ -81,7 +86,8 @@ def train(
 ) -> None:
     """Train one model; the same command again resumes it.
 
-    With no CONFIG, a small recipe runs offline in about a minute.
+    With no CONFIG, a small recipe runs offline in about a minute. With --init, the model is the
+    file's, and --attention swaps another block into it.
     """
     from restorers.terminal import note, print_json, print_table
 
@@ -89,7 +95,10 @@ def train(
     overrides = options.settings(
         assignments, data=data, test_data=test_data, steps=steps, seed=seed, attention=block
     )
-    trained = restorers.train(config, out, redo=redo or (), device=device, **overrides)
+    overrides |= options.settings((), init=init)
+    trained = restorers.train(
+        config, out, blocks=blocks or (), redo=redo or (), device=device, **overrides
+    )
     if as_json:
         scores = asdict(trained.scores) if trained.scores else {}
         bicubic = asdict(trained.bicubic) if trained.bicubic else None
@@ -110,9 +119,7 @@ def evaluate(
             metavar="DIR", help="The originals: a folder, or a set in ATTNZOO_DATA. Repeatable."
         ),
     ],
-    scale: Annotated[
-        int | None, Option(metavar="N", help="Needed for bicubic; a model knows its own.")
-    ] = None,
+    scale: options.Scale = None,
     blocks: options.Blocks = None,
     device: options.Device = None,
     as_json: options.Json = False,

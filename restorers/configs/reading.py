@@ -59,14 +59,14 @@ def read_values(source: ConfigSource) -> tuple[str, dict[str, Any]]:
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
-    for key in ("data", "test_data", "val_data", "rows", "model"):
+    for key in ("data", "test_data", "val_data", "init", "rows", "model"):
         if key in values:
-            values[key] = _beside(path.parent, values[key], any_path=key.endswith("data"))
+            values[key] = _beside(path.parent, values[key], any_path=key not in ("rows", "model"))
     return path.stem, values
 
 
 def _beside(folder: Path, value: Any, any_path: bool) -> Any:
-    """Point data folders and block files that exist beside the config file at it."""
+    """Point data folders, weights and block files that exist beside the config file at it."""
     if isinstance(value, dict):
         return {key: _beside(folder, item, any_path) for key, item in value.items()}
     if isinstance(value, list):

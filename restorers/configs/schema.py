@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -24,9 +25,13 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _paths(value: Any) -> Any:
     items = [] if value is None else _listed(value)
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+    return [_path(item) for item in items]
 
 
 def _check_label(label: str) -> str:
@@ -99,6 +104,7 @@ class Training(_Section):
 class Job(Training):
     """What a single run and an ablation have in common."""
 
+    init: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
     model: dict[str, Any] = Field({}, validate_default=True)
     data: Sources = Field(["photos-train"], min_length=1)
     test_data: Sources = ["photos-test"]
@@ -109,9 +115,11 @@ class Job(Training):
 
     @field_validator("model", mode="before")
     @classmethod
-    def _fill_model(cls, model: Any) -> Any:
+    def _fill_model(cls, model: Any, info: ValidationInfo) -> Any:
         model = {"preset": model} if isinstance(model, str) else model
-        return {"preset": "teaformer-light", **model} if isinstance(model, dict) else model
+        if not isinstance(model, dict) or info.data.get("init"):  # the file names the preset
+            return model
+        return {"preset": "teaformer-light", **model}
 
 
 class TrainConfig(Job):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -156,7 +157,7 @@ class SwinIR(Restorer):
         blocks = iter(each_layer(attention, [0] * sum(positive("a depth", n) for n in depths)))
 
         def layer(index: int) -> Layer:
-            place = {"layer_index": index, "level": 0}
+            place: dict[str, Any] = {"layer_index": index, "level": 0}
             place |= {"num_heads": num_heads} if num_heads else {}
             return Layer(dim, next(blocks), FEED_FORWARDS[feed_forward](dim, hidden), **place)
 

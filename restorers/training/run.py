@@ -1,7 +1,7 @@
 """A run's folder, and the identity that says whether it may be resumed or reused."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
 from restorers.models import build
 from restorers.models.checkpoint import FINAL, LATEST, check_format
+from restorers.models.presets import backbone_defaults
 from restorers.terminal import note
+from restorers.training.initial import InitialWeights
 from restorers.user_blocks import failure_in_user_code, source_digests, with_blocks_loaded
 
 FORMAT = 1
@@ -23,13 +25,14 @@ RECORD, LOG = "run.json", "log.jsonl"
 class Run:
     """One model with one seed, in `out/<label>/seed-<n>`. Making one builds the model once."""
 
-    def __init__(self, config: TrainConfig, out: Path) -> None:
+    def __init__(self, config: TrainConfig, out: Path, blocks: str | Sequence[str] = ()) -> None:
         self.config = config
-        self.label = config.label or str(config.model["preset"])
-        self.folder = out / self.label / f"seed-{config.seed}"
         self._options = dict(config.model)
         if "attention" in self._options:
             self._options["attention"] = with_blocks_loaded(self._options["attention"])
+        self.init = InitialWeights(config.init, self._options, blocks) if config.init else None
+        self.label = config.label or str(self.init.preset if self.init else config.model["preset"])
+        self.folder = out / self.label / f"seed-{config.seed}"
         with torch.random.fork_rng(devices=[]):
             net = self.build()
         self.scale: int = net.scale
@@ -48,14 +51,15 @@ class Run:
         """The model with the initial weights of a seed, by default the run's."""
         torch.manual_seed(self.config.seed if seed is None else seed)
         try:
-            return build(**self._options)
+            return self.init.build() if self.init else build(**self._options)
         except Exception as error:
             raise ValueError(f"{self.label}: {failure_in_user_code(error) or error}") from error
 
     def identity(self, files: list[str]) -> dict[str, Any]:
         settings = self.config.model_dump(include={*Training.model_fields, "seed"})
         identity = {"blocks": self.user_blocks, **settings, "model": self.model_config}
-        return json.loads(json.dumps({**identity, "data": files}))
+        init = self.init.digest if self.init else None
+        return json.loads(json.dumps({**identity, "init": init, "data": files}))
 
     def check(self, files: list[str]) -> None:
         """Refuse a folder whose weights came from anything else."""
@@ -101,11 +105,16 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for name, digest in new["blocks"].items():
         if old["blocks"].get(name, digest) != digest:
             yield f"the code of {name} was edited"
+    if old.get("init") != new["init"]:
+        yield "it began from other weights: `init` differs"
+    if old["model"]["preset"] == (preset := new["model"]["preset"]):
+        old = old | {"model": backbone_defaults(preset) | old["model"]}
     if old["data"] != new["data"]:
         yield _data_change(old["data"], new["data"])
     # The same change in every layer is said once.
     settings = (
-        {k: v for k, v in each.items() if k not in ("blocks", "data")} for each in (old, new)
+        {k: v for k, v in each.items() if k not in ("blocks", "init", "data")}
+        for each in (old, new)
     )
     yield from dict.fromkeys(_differences("", *settings))
 

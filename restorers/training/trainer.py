@@ -22,7 +22,7 @@ from restorers.training.loop import fit
 from restorers.training.run import Run
 from restorers.training.trial import try_out
 
-DEFAULT_RECIPE = "quick-train"
+DEFAULT_RECIPE, FINE_TUNING_RECIPE = "quick-train", "quick-finetune"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def train(
     out: Source | None = None,
     *,
     attention: Spec | None = None,
+    blocks: str | Sequence[str] = (),
     redo: str | Sequence[str] = (),
     device: Device = None,
     **overrides: Any,
@@ -47,13 +48,17 @@ def train(
     """Train one model in `out/<label>/seed-<n>`, or go on with the run that is there.
 
     `config` is a YAML file, a shipped recipe's name or a mapping; keywords override its keys.
+    `init=FILE` starts from trained weights, and `blocks` names any of your own that they use.
     """
-    name, values = read_values(DEFAULT_RECIPE if config is None else config)
+    default = FINE_TUNING_RECIPE if overrides.get("init") else DEFAULT_RECIPE
+    name, values = read_values(default if config is None else config)
     if "rows" in values:
         raise ValueError(f"{name} has `rows`, so it is a config for `ablate`")
     if attention is not None:
         values = overridden(values, {"model.attention": attention})
-    run = Run(checked(TrainConfig, overridden(values, overrides)), output_folder(out, name))
+    run = Run(checked(TrainConfig, overridden(values, overrides)), output_folder(out, name), blocks)
+    if run.init and run.init.report:
+        note(run.init.report)
     device = pick_device(device)
     redo = [redo] if isinstance(redo, str) else redo
     corpus = prepare([run], redo, device)

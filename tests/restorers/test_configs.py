@@ -1,5 +1,6 @@
 import pytest
 
+import restorers
 from restorers.cli.options import block, rows, settings
 from restorers.configs.reading import RECIPES, checked, overridden, read_values
 from restorers.configs.schema import AblationConfig, TrainConfig
@@ -90,6 +91,9 @@ def test_rows_on_the_command_line():
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_builds_its_models(name, tmp_path):
     values = read_values(name)[1]
+    if "model" not in values:  # a recipe for fine-tuning takes it from a file
+        values |= {"init": tmp_path / "m.safetensors", "model": {"scale": 2}}
+        restorers.save(restorers.build("swinir-light", scale=2, depths=[1]), values["init"])
     if "rows" in values:
         study = checked(AblationConfig, values)
         assert len(study.seeds) >= 2
