@@ -13,7 +13,7 @@ from ..blocks import add_attention
 from ..blocks.base import positive
 from ..registry import build_at, info, spec
 from ..suggest import unknown
-from .adapter import Adapter, HostAttention
+from .adapter import Adapter
 from .carry import carry, is_ours
 from .hosts import ADAPTERS
 from .report import LayerReport, SwapReport
@@ -44,18 +44,18 @@ def swap(
     chosen = _choose(list(found), layers)
     siblings: Counter[Any] = Counter()
     planned, skipped = [], {}
-    for path, adapter in found.items():
-        with torch.enable_grad():  # a view of a weight then tells whether it is frozen
-            host = adapter.read()
-        family = (path.rpartition(".")[0], type(adapter))
-        index = siblings[family]
-        siblings[family] += 1
-        if path not in chosen:
-            skipped[path] = "not chosen"
-        elif isinstance(plan := _plan(adapter, host, index, name, options), str):
-            skipped[path] = plan
-        else:
-            planned.append((adapter, *plan))
+    # Whatever the caller's mode, new weights can be trained exactly if the old ones could.
+    inference = any(parameter.is_inference() for parameter in model.parameters())
+    with torch.inference_mode(inference), torch.set_grad_enabled(not inference):
+        for path, adapter in found.items():
+            family = (path.rpartition(".")[0], type(adapter))
+            index = siblings[family]
+            siblings[family] += 1
+            plan = _plan(adapter, index, name, options) if path in chosen else "not chosen"
+            if isinstance(plan, str):
+                skipped[path] = plan
+            else:
+                planned.append((adapter, *plan))
 
     for adapter, block, layer in planned:
         adapter.install(block, layer.exact)
@@ -110,9 +110,10 @@ def _choose(paths: list[str], layers: Choice) -> set[str]:
 
 
 def _plan(
-    adapter: Adapter, host: HostAttention, index: int, name: str, options: dict[str, Any]
+    adapter: Adapter, index: int, name: str, options: dict[str, Any]
 ) -> tuple[nn.Module, LayerReport] | str:
     """The block for one layer, with its weights in it, or the reason to leave the layer alone."""
+    host = adapter.read()
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}
     settled = info(name).options | {"num_heads": host.num_heads} | own

@@ -149,6 +149,18 @@ def test_a_swapped_model_compiles_whole(name):
         torch.testing.assert_close(compiled(x), net(x), atol=1e-4, rtol=1e-4)
 
 
+def test_inference_mode_freezes_nothing_and_stops_nothing():
+    net, x = host("Swin2SR"), image("Swin2SR")
+    with torch.inference_mode():
+        made_there = copy.deepcopy(net)
+        attnzoo.swap(net, "sliding")
+    attnzoo.swap(made_there, "sliding")
+    net(x).mean().backward()
+    assert all(parameter.grad is not None for parameter in net.parameters())
+    with torch.inference_mode():
+        assert torch.equal(made_there(x), net(x))
+
+
 def test_swinir_gets_no_hooks_which_would_cost_it_its_cuda_graph():
     net = host("SwinIR")
     attnzoo.swap(net, "window")
