@@ -11,17 +11,30 @@ if TYPE_CHECKING:
     from restorers.acceleration import optimize
     from restorers.evaluation.profiling import profile
     from restorers.evaluation.scoring import evaluate
+    from restorers.exporting.exporter import export
     from restorers.models import build
     from restorers.models.checkpoint import load, save
     from restorers.restoring.runner import restore
     from restorers.training.trainer import train
 
-__all__ = ["ablate", "build", "evaluate", "load", "optimize", "profile", "restore", "save", "train"]
+__all__ = [
+    "ablate",
+    "build",
+    "evaluate",
+    "export",
+    "load",
+    "optimize",
+    "profile",
+    "restore",
+    "save",
+    "train",
+]
 
 _MODULES = {
     "ablate": "ablation.runner",
     "build": "models",
     "evaluate": "evaluation.scoring",
+    "export": "exporting.exporter",
     "load": "models.checkpoint",
     "optimize": "acceleration",
     "profile": "evaluation.profiling",

@@ -5,7 +5,7 @@ and a `FastPath` named after each operator that it speeds up.
 """
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, Literal, NamedTuple, TypeVar, cast
@@ -37,6 +37,7 @@ class _State:
     forced: str | None = None
     used: set[str] | None = None
     macs: list[int] | None = None
+    paths: Mapping[str, FastPath] | None = None
 
 
 _state = _State()
@@ -58,6 +59,11 @@ def use_backend(name: str) -> AbstractContextManager[str]:
     if name.lower() not in BACKENDS:
         raise unknown("backend", name, BACKENDS)
     return _setting("forced", name.lower())
+
+
+def use_paths(**paths: FastPath) -> AbstractContextManager[Any]:
+    """Tries these before any backend, each for the operator of its name. An exporter needs it."""
+    return _setting("paths", paths)
 
 
 def record_backends() -> AbstractContextManager[set[str]]:
@@ -110,6 +116,8 @@ def backend_status(device: torch.device | str) -> dict[str, str | None]:
 
 
 def _choose(op: str, role: Role, args: tuple[Any, ...]) -> tuple[str, FastPath | None]:
+    if _state.paths and op in _state.paths and _state.paths[op].why_not(*args) is None:
+        return "torch", _state.paths[op]
     device, forced = args[0].device, _state.forced
     candidates: tuple[str, ...] = FASTEST_FIRST.get(device.type, ("portable",))
     if forced == "reference":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from restorers.cli import inspecting, restoring, running
+from restorers.cli import exporting, inspecting, restoring, running
 
 app = typer.Typer(
     help="Fast, interchangeable attention blocks for image restoration.",
@@ -21,6 +21,7 @@ app.command("ablate")(running.ablate)
 app.command("train")(running.train)
 app.command("eval")(running.evaluate)
 app.command("restore")(restoring.restore)
+app.command("export")(exporting.export)
 app.command("list")(inspecting.list_all)
 app.command("profile")(inspecting.profile)
 app.command("doctor")(inspecting.doctor)

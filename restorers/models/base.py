@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import attnzoo
@@ -85,8 +84,18 @@ class _Counter(nn.Module):
 def _pad_to_multiple(image: Tensor, multiple: int) -> Tensor:
     """By reflection, as SwinIR does; an image too small to reflect repeats its edge."""
     height, width = image.shape[2:]
-    below, right = -height % multiple, -width % multiple
-    if not (below or right):
+    if multiple == 1 or not (
+        torch.compiler.is_exporting() or height % multiple or width % multiple
+    ):
         return image
-    mode = "reflect" if below < height and right < width else "replicate"
-    return F.pad(image, (0, right, 0, below), mode)
+    # By indices, so that an exported graph makes the choice for each size that it is given.
+    rows, columns = (
+        torch.arange((side + multiple - 1) // multiple * multiple, device=image.device)
+        for side in (height, width)
+    )
+    reflects = (rows[-1] < 2 * height - 1) & (columns[-1] < 2 * width - 1)
+    for axis, index in ((2, rows), (3, columns)):
+        last = image.shape[axis] - 1
+        source = torch.where(reflects, last - (index - last).abs(), index.clamp(max=last))
+        image = image.index_select(axis, source)
+    return image

@@ -203,6 +203,16 @@ def test_a_mistake_is_named(preset, options, message):
         restorers.build(preset, **options)
 
 
+@pytest.mark.parametrize(
+    ("size", "mode"),
+    [((5, 13), "reflect"), ((8, 9), "reflect"), ((4, 13), "replicate"), ((13, 1), "replicate")],
+)
+def test_an_image_is_reflected_unless_it_is_too_small(size, mode):
+    net, image = perturb(small("swinir-light", scale=1)), torch.rand(1, 3, *size)
+    padded = torch.nn.functional.pad(image, (0, -size[1] % 8, 0, -size[0] % 8), mode)
+    assert torch.equal(net(image), net(padded)[:, :, : size[0], : size[1]])
+
+
 def test_a_wrong_image_is_named():
     with pytest.raises(ValueError, match=r"floats in \[0, 1\] of shape \(B, 3, H, W\)"):
         small("swinir-light")(torch.zeros(1, 8, 8, 3))

@@ -10,7 +10,7 @@ from ..box import Box
 SLIDING_TILE = 8
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """One axis, cut into tiles of queries, each with the run of keys that covers their spans."""
 
     queries: Tensor  # (tiles, queries): positions
@@ -20,7 +20,7 @@ class _Axis(NamedTuple):
     place: Tensor  # (length,): where each position is in the flattened `queries`
 
 
-def _axis(box: Box, length: int, device: torch.device) -> _Axis:
+def tiled_axis(box: Box, length: int, device: torch.device) -> Axis:
     size = SLIDING_TILE if box.sliding else box.window
     reach = size + box.window - 1 if box.sliding else size
     per_grid = ((length + box.dilation - 1) // box.dilation + box.offset + size - 1) // size
@@ -34,7 +34,7 @@ def _axis(box: Box, length: int, device: torch.device) -> _Axis:
     query = torch.minimum(query.clamp(min=0), steps - 1)
     key = box.first_key(query[:, :1], steps) + torch.arange(reach, device=device)
     position = torch.arange(length, device=device)
-    return _Axis(
+    return Axis(
         (query * box.dilation + grid).clamp(0, length - 1)[:, :, 0],
         (key * box.dilation + grid).clamp(0, length - 1)[:, 0],
         box.sees(query, key, steps),
@@ -47,7 +47,7 @@ class Tiling:
     """Tiled tensors are (B, heads, tile rows, tile columns, tokens, head_dim)."""
 
     def __init__(self, box: Box, height: int, width: int, device: torch.device) -> None:
-        self.rows, self.columns = _axis(box, height, device), _axis(box, width, device)
+        self.rows, self.columns = tiled_axis(box, height, device), tiled_axis(box, width, device)
 
     def queries(self, x: Tensor) -> Tensor:
         return _gather(x, self.rows.queries, self.columns.queries)

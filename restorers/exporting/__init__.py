@@ -1,0 +1,1 @@
+"""Restorers as ONNX files."""
