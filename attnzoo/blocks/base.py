@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -64,7 +65,8 @@ def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         raise ValueError(message)
 
     # torch.compile counts recompilations for each code object, so classes must not share one.
-    checked.__code__ = checked.__code__.replace(co_qualname=forward.__qualname__)
+    function = cast(FunctionType, checked)
+    function.__code__ = function.__code__.replace(co_qualname=forward.__qualname__)
     return checked
 
 
