@@ -63,7 +63,7 @@ def export(
         raise ValueError(f"{path} exists: pass --overwrite to replace it")
     net = load(model, blocks=blocks) if isinstance(model, str | os.PathLike) else _plain(model)
     path.parent.mkdir(parents=True, exist_ok=True)
-    note(f"Exporting {len(net.layers())} layers")
+    note("Exporting, which takes a few seconds for each layer")
     with torch.no_grad():
         content = _translated(net)
         difference = _checked(content, net)
