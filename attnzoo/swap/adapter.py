@@ -85,9 +85,17 @@ def weights_of(**modules: nn.Module) -> dict[str, Tensor]:
 
 def other_parts(attention: nn.Module, *known: str) -> list[str]:
     """The parts with parameters, besides the `known` ones, and any dropout of attention weights."""
-    parts = dict.fromkeys(name.partition(".")[0] for name, _ in attention.named_parameters())
+    parts = []
+    for name in dict(attention.named_parameters()):
+        part, _, inner = name.partition(".")
+        if part not in known:
+            parts.append(part)
+        elif inner not in ("weight", "bias") and isinstance(
+            getattr(attention, part), nn.Linear | nn.Conv2d
+        ):
+            parts.append(name)  # added to a projection, as LoRA's factors are
     dropout = ["attn_drop"] if getattr(getattr(attention, "attn_drop", None), "p", 0) else []
-    return [part for part in parts if part not in known] + dropout
+    return [*dict.fromkeys(parts), *dropout]
 
 
 def add_biases(block: nn.Module, weights: Mapping[str, Tensor]) -> None:

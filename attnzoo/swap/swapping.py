@@ -39,6 +39,8 @@ def swap(
             f"swap needs a torch.nn.Module, not a {type(model).__name__}. "
             "From spandrel's loader, pass its `.model`"
         )
+    if not isinstance(name, str):
+        raise TypeError("swap takes a block's name; unpack a mapping, as in swap(model, **spec)")
     name = info(name).name
     found = _find(model, [*adapters, *ADAPTERS])
     chosen = _choose(list(found), layers)
@@ -98,7 +100,7 @@ def _choose(paths: list[str], layers: Choice) -> set[str]:
                 path
                 for path in paths
                 if path == pattern
-                or fnmatchcase(path, f"{pattern}")
+                or fnmatchcase(path, str(pattern))
                 or fnmatchcase(path, f"{pattern}.*")
             ]
             if not matching:

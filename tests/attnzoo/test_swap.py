@@ -160,6 +160,11 @@ def test_with_nothing_to_swap_it_says_what_it_looked_for():
         attnzoo.swap({}, "tea")
 
 
+def test_a_spec_that_is_not_unpacked_is_named():
+    with pytest.raises(TypeError, match=r"\*\*spec"):
+        attnzoo.swap(swinir(), {"name": "tea"})
+
+
 def test_a_users_block_gets_its_place_and_the_projections(own_registry):
     @attnzoo.register("mine")
     class Mine(nn.Module):

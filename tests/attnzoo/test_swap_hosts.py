@@ -227,3 +227,28 @@ def test_timm_must_be_resized_first():
     attnzoo.swap(net, "window")
     with pytest.raises(RuntimeError, match="set_input_size before"):
         net.set_input_size((64, 64))
+
+
+def test_a_copy_that_shifts_without_a_mask_is_left_alone():
+    net = host("SwinIR")
+    shifted = net.layers[0].residual_group.blocks[1]
+    shifted.calculate_mask = lambda size: torch.zeros(size[0] * size[1] // 16, 16, 16)
+    shifted.attn_mask = None
+    report = attnzoo.swap(net, "window")
+    assert list(report.skipped) == ["layers.0.residual_group.blocks.1"]
+    assert len(report.swapped) == 1
+
+
+def test_parameters_added_to_a_projection_are_never_lost_silently():
+    net = host("SwinIR")
+    net.layers[0].residual_group.blocks[0].attn.qkv.lora = nn.Parameter(torch.zeros(2, 12))
+    (reason,) = attnzoo.swap(net, "window").skipped.values()
+    assert "qkv.lora" in reason
+    assert "qkv.lora" in attnzoo.swap(net, "sliding").swapped[0].dropped
+
+
+def test_a_host_that_keeps_a_result_on_a_module_is_swapped():
+    net = host("SwinIR")
+    attention = net.layers[0].residual_group.blocks[0].attn
+    attention.last_map = attention.relative_position_bias_table.softmax(0)
+    assert not attnzoo.swap(net, "window").skipped

@@ -1,5 +1,6 @@
 """SwinIR and the models that kept its layer: DRCT, Swin2SR and SRFormer."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from ..adapter import Adapter, HostAttention, has, holds, other_parts, weights_of
 from ..bridge import MapSize, WindowBridge
 from ..carry import square_table
-from ..trial import agree
+from ..trial import agree, layers_agree
 
 TABLE = "relative_position_bias_table"
 
@@ -41,6 +42,10 @@ def on_one_window(attention: nn.Module, x: Tensor) -> Tensor:
     return attention(x.flatten(1, 2))
 
 
+def _on_tokens(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer(x.flatten(1, 2), tuple(x.shape[1:3]))
+
+
 def _size_for_mask(size: tuple[int, int], *_: Any, **__: Any) -> MapSize:
     return MapSize(size[0], size[1])
 
@@ -66,7 +71,12 @@ class SwinIR(Adapter):
         return read_window_attention(self.layer.attn, self.window, self.layer.shift_size)
 
     def reproduces(self, block: nn.Module) -> bool:
-        return agree(self.layer.attn, on_one_window, block, self.window)
+        if not agree(self.layer.attn, on_one_window, block, self.window):
+            return False
+        # The shift and its mask are the layer's own code, which a copy may have changed too.
+        takes_size = list(inspect.signature(self.layer.forward).parameters) == ["x", "x_size"]
+        size = (self.layer.window_size, 2 * self.layer.window_size)
+        return not takes_size or layers_agree(self, _on_tokens, block, size)
 
     def install(self, block: nn.Module, exact: bool) -> None:
         layer = self.layer
