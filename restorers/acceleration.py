@@ -1,5 +1,6 @@
 """Mixed precision and CUDA graphs: what a GPU needs beyond the kernels."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -170,6 +171,14 @@ def optimize(net: Model) -> Model:
     It changes `net` in place and returns it. Weights and their names stay as they are.
     """
     net.forward = _OptimizedForward(net)  # type: ignore[method-assign]
+    return net
+
+
+def unoptimized(net: Model) -> Model:
+    """`net` as it was before `optimize`. The two share their layers, weights and hooks."""
+    if isinstance(net.forward, _OptimizedForward):
+        net = copy.copy(net)
+        del net.forward
     return net
 
 

@@ -93,7 +93,9 @@ def _samples(image: Image.Image) -> np.ndarray:
     mode = Image.getmodebase(image.mode)
     if image.mode in ("P", "PA"):
         palette = np.reshape(image.getpalette() or [], (-1, 3))
-        mode = "L" if (palette == palette[:, :1]).all() else "RGB"
+        # A palette's profile is for RGB, and viewers ignore that on a grey file.
+        grey = (palette == palette[:, :1]).all() and not image.info.get("icc_profile")
+        mode = "L" if grey else "RGB"
     mode += "A" * image.has_transparency_data
     return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
 

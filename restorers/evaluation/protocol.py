@@ -17,6 +17,10 @@ class Protocol:
 
     @classmethod
     def super_resolution(cls, scale: int) -> "Protocol":
+        if scale == 1:  # the model would be handed the original itself
+            raise ValueError(
+                "training and scoring are for super-resolution, but this model's scale is 1"
+            )
         return cls(border=scale, on_luma=True)
 
     def check(self, pair: Pair) -> None:

@@ -1,6 +1,7 @@
 """Scores a model on sets of images. Validation, `eval` and the ablation all come through here."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -91,6 +92,11 @@ def open_model(
     net: Any
     if isinstance(model, nn.Module):
         net = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    elif not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"the model must be a torch.nn.Module or a path, not a {type(model).__name__}. "
+            "From spandrel's loader, pass its `.model`"
+        )
     elif str(model).lower() == BICUBIC:
         if scale is None:
             raise ValueError("bicubic needs a scale, such as --scale 4")

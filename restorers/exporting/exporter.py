@@ -14,6 +14,7 @@ import torch
 from torch.export import Dim
 
 import attnzoo
+from restorers.acceleration import unoptimized
 from restorers.files import write_atomically
 from restorers.models import Restorer
 from restorers.models.checkpoint import PathLike, load
@@ -78,9 +79,7 @@ def _plain(model: Any) -> Restorer:
         raise ValueError(
             f"can't export a {type(net).__name__}: it is not from restorers.build or restorers.load"
         )
-    net = copy.copy(net)
-    vars(net).pop("forward", None)
-    return copy.deepcopy(net).to("cpu", torch.float32).eval()
+    return copy.deepcopy(unoptimized(net)).to("cpu", torch.float32).eval()
 
 
 def _translated(net: Restorer) -> bytes:

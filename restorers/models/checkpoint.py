@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,8 @@ def load(path: PathLike, *, blocks: str | Sequence[str] = (), **options: Any) ->
     `options` are those of `build`, and override what the file says or implies.
     """
     file = find_checkpoint(path)
-    config, weights = _read_ours(file, blocks) if _is_ours(file) else _read_original(file)
+    ours = _is_ours(file)
+    config, weights = _read_ours(file, blocks) if ours else _read_original(file)
     with torch.random.fork_rng(devices=[]):
         net = build(**config | options)
     try:
@@ -69,7 +71,12 @@ def load(path: PathLike, *, blocks: str | Sequence[str] = (), **options: Any) ->
     except RuntimeError as error:
         first = str(error).splitlines()[1].strip()
         model = f"{config['preset']} with the options given" if options else config["preset"]
-        raise ValueError(f"the weights in {file} don't fit {model}: {first:.200}") from error
+        message = f"the weights in {file} don't fit {model}: {textwrap.shorten(first, 200)}"
+        if "attention" in options:
+            message += " For another attention, load it as it is, then call attnzoo.swap"
+        elif not (ours or options):
+            message += " Build a relative such as HAT with its own code, and see attnzoo.swap"
+        raise ValueError(message) from error
     return net.eval()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from restorers.acceleration import unoptimized
 from restorers.devices import free_memory, is_out_of_memory, true_float32
 from restorers.evaluation.cost import peak_memory
 from restorers.restoring.tiling import blended_bands, cut
@@ -118,8 +119,7 @@ class Inference:
         image = values.permute(2, 0, 1)[None] / np.iinfo(tile.dtype).max
         if exact:
             with true_float32(self.device):
-                # The class's own forward: `optimize` puts a bfloat16 one on the instance.
-                restored = type(self.net).forward(self.net, image)
+                restored = unoptimized(self.net)(image)
         else:
             restored = self.net(image)
         restored = restored[0].permute(1, 2, 0)

@@ -84,7 +84,8 @@ def restore(
         jobs = [job for job in jobs if not job.target.exists()]
     existing = [path for job in jobs for path in job.outputs if os.path.lexists(path)]
     if existing and not overwrite:
-        raise ValueError(f"{existing[0]} exists already: pass --overwrite or --skip-existing")
+        remedy = "remove it" if skip_existing else "pass --overwrite or --skip-existing"
+        raise ValueError(f"{existing[0]} exists already: {remedy}")
 
     net, scale = open_model(model, scale, blocks)
     if (channels := getattr(net, "in_channels", 3)) not in (1, 3):

@@ -23,8 +23,7 @@ class Corpus:
 
 
 def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
-    if scale == 1:
-        raise ValueError("training is for super-resolution, but this model's scale is 1")
+    protocol = Protocol.super_resolution(scale)
     training_sets = find_sets(job.data, "train")
     validation, test = (
         {images.name: read_pairs([images], scale, channels) for images in find_sets(sources)}
@@ -32,7 +31,7 @@ def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
     )
     held_out = [pair for pairs in (*validation.values(), *test.values()) for pair in pairs]
     for pair in held_out:
-        Protocol.super_resolution(scale).check(pair)
+        protocol.check(pair)
 
     sizes = (f"{images.name} ({len(images.files)} images)" for images in training_sets)
     note(f"Training data: {', '.join(sizes)}")

@@ -193,3 +193,18 @@ def test_another_model_is_refused_and_never_loaded_in_part(saved):
     ]:
         with pytest.raises(ValueError, match=message):
             restorers.load(saved(content))
+
+
+def test_a_denoiser_gets_no_super_resolution_score(cli, saved, tiny):
+    result = cli("eval", saved(swinir().state_dict()), "--data", tiny["test_data"])
+    assert result.status == 1 and not result.out
+    assert "scale is 1" in result.err
+
+
+def test_weights_that_do_not_fit_point_to_swap(saved):
+    state = swinir().state_dict()
+    with pytest.raises(ValueError, match=r"load it as it is, then call attnzoo.swap"):
+        restorers.load(saved(state), attention="tea")
+    hat_like = state | {"layers.0.residual_group.overlap_attn.qkv.bias": torch.ones(3)}
+    with pytest.raises(ValueError, match=r"such as HAT.*attnzoo.swap"):
+        restorers.load(saved(hat_like))

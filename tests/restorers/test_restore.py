@@ -4,11 +4,12 @@ import errno
 import json
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from torch import nn
 
 import restorers
@@ -208,3 +209,32 @@ def test_before_and_after_show_the_same_middle(images, monkeypatch):
     picture, middle = np.array(Image.open("b.compare.png")), read_image(source)[:, 3:17]
     assert np.array_equal(picture[:, :14], middle)
     assert np.array_equal(picture[:, -14:], 255 - middle)
+
+
+@pytest.mark.parametrize("float32", [False, True])
+def test_a_hook_on_the_model_runs_at_either_precision(images, float32):
+    images("a.png")
+    net = Applies(torch.clone)
+    net.register_forward_hook(lambda module, inputs, output: 1 - output)
+    restorers.restore("a.png", "b.png", net, float32=float32)
+    assert (read_image(Path("b.png")) == 255 - read_image(Path("a.png"))).all()
+
+
+def test_a_model_that_is_no_module_is_named(images):
+    images("a.png")
+    with pytest.raises(TypeError, match="Module or a path, not a dict"):
+        restorers.restore("a.png", "b.png", {})
+
+
+def test_a_leftover_comparison_is_kept_and_its_remedy_named(images):
+    images("in/a.png", "out/a.compare.png")
+    with pytest.raises(ValueError, match=r"compare.png exists already: remove it"):
+        restorers.restore("in", "out", "bicubic", scale=2, compare=True, skip_existing=True)
+
+
+def test_a_palette_of_greys_stays_in_the_channels_of_its_profile(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.linear_gradient("L").convert("P").save(tmp_path / "a.png", icc_profile=profile)
+    restorers.restore(tmp_path / "a.png", tmp_path / "b.png", "bicubic", scale=1)
+    with Image.open(tmp_path / "b.png") as result:
+        assert (result.mode, result.info["icc_profile"]) == ("RGB", profile)
