@@ -88,6 +88,7 @@ def _translated(net: Restorer) -> bytes:
     try:
         with _quiet(), attnzoo.use_backend("portable"), scans.attention_as_scans():
             traced = torch.export.export(net, (image,), dynamic_shapes=(dynamic,), strict=False)
+            _refuse_adaptive_pooling(traced.graph)
             program: Any = torch.onnx.export(
                 traced,
                 input_names=[INPUT],
@@ -107,6 +108,18 @@ def _translated(net: Restorer) -> bytes:
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     program.model.metadata_props.update(scale=str(net.scale))
     return program.model_proto.SerializeToString()
+
+
+def _refuse_adaptive_pooling(graph: torch.fx.Graph) -> None:
+    """Torch would unroll it for the traced size: a node for each pixel of a cell, without end."""
+    pool = torch.ops.aten.adaptive_avg_pool2d.default
+    for node in graph.find_nodes(op="call_function", target=pool):
+        source: Any = node.args[0]
+        fixed = all(isinstance(side, int) for side in source.meta["val"].shape[-2:])
+        if not fixed and node.args[1] != [1, 1]:
+            raise ValueError(
+                "adaptive_avg_pool2d freezes its cells: use attnzoo.ops.average_pool, or a mean"
+            )
 
 
 def _checked(content: bytes, net: Restorer) -> float:

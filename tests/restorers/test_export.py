@@ -104,11 +104,17 @@ def test_a_block_of_your_own(cli, block_file, tmp_path):
     assert_same_images(tmp_path / "new/m.onnx", net, SIZES)
 
 
+def pooled(x, grid):
+    cells = torch.nn.functional.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), grid)
+    return cells.amax((2, 3))[:, None, None]
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: x if x.shape[1] > 64 else -x, "differs from PyTorch"),
         (lambda x: x * int(x.shape[1]) / 37, "can't be exported for every size"),
+        (lambda x: x + pooled(x, 4), "use attnzoo.ops.average_pool"),
     ],
 )
 def test_a_block_that_would_freeze_a_size_is_refused(function, message, own_registry, tmp_path):
