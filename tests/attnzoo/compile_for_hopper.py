@@ -28,11 +28,7 @@ compiled, run = set(), JITFunction.run
 
 
 def compile_only(kernel, *args, warmup, **options):
-    binary = run(kernel, *args, warmup=True, **options)
-    if binary.hash not in compiled:
-        before, wait, _ = binary.asm["ptx"].partition("griddepcontrol.wait")
-        assert wait and ".global" not in before.partition(".entry")[2].partition("{")[2], kernel
-    compiled.add(binary.hash)
+    compiled.add(run(kernel, *args, warmup=True, **options).hash)
 
 
 triton.runtime.driver.set_active(Hopper())

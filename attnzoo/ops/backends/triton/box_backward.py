@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from .runtime import LOG2E, await_inputs, dot, load_rows
+from .runtime import LOG2E, dot, load_rows
 from .tiles import (
     load_statistic,
     load_tile,
@@ -52,7 +52,6 @@ def query_gradient(
     P: tl.constexpr,
 ):  # fmt: skip
     """Writes dq, and for the kernels that follow, `Softmax`: each lse in base 2, and its delta."""
-    await_inputs()
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     ty, tx = job // columns % rows, job % columns
     origin, lse_origin, h, w = sub_grid(job // (rows * columns), head, H, W, P)
@@ -91,7 +90,6 @@ def key_gradient(
     Q, K, V, Bias, Softmax, DOut, Gain, DQKV, H, W, rows, columns, scale, P: tl.constexpr
 ):
     """Writes dk and dv. A key tile visits the query tiles that see it, so rows are keys here."""
-    await_inputs()
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     ty, tx = job // columns % rows, job % columns
     origin, lse_origin, h, w = sub_grid(job // (rows * columns), head, H, W, P)
@@ -156,7 +154,6 @@ def pair_gradient(
 
     Where a window is a single tile there is no `Softmax`, and this also writes dq, dk and dv.
     """
-    await_inputs()
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     slot_y, slot_x, split = job // P.slots % P.slots, job % P.slots, job // (P.slots * P.slots)
     dy, dx = slot_y * 8 + P.first_slot, slot_x * 8 + P.first_slot
@@ -223,7 +220,6 @@ def pair_gradient(
 @triton.jit(do_not_specialize=["splits"])
 def bias_gradient(Partial, Gain, DBias, splits, P: tl.constexpr, BLOCK: tl.constexpr):
     """Gathers one row of the table's gradient from `pair_gradient`'s 15×15 patches."""
-    await_inputs()
     SIDE: tl.constexpr = 2 * P.window - 1
     head, row = tl.program_id(0) // SIDE, tl.program_id(0) % SIDE
     column, split = tl.arange(0, BLOCK), tl.arange(0, 32)[:, None]

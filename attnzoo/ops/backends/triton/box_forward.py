@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .pooled_kernels import load_pooled, pooled_weights
-from .runtime import LOG2E, await_inputs, dot
+from .runtime import LOG2E, dot
 from .tiles import (
     NO_PEAK,
     load_tile,
@@ -27,7 +27,6 @@ def box_forward(
     P: tl.constexpr, CELLS: tl.constexpr,
 ):  # fmt: skip
     """With `Pooled` keys and values, TEA's sum of both branches goes to `Mixed`."""
-    await_inputs()
     head, job = tl.program_id(0) % P.heads, tl.program_id(0) // P.heads
     grid, ty, tx = job // (rows * columns), job // columns % rows, job % columns
     origin, lse_origin, h, w = sub_grid(grid, head, H, W, P)

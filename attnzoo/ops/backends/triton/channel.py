@@ -11,7 +11,6 @@ from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
 from ..eager import first_order
 from .runtime import (
-    await_inputs,
     block_size,
     cdiv,
     dot,
@@ -33,7 +32,6 @@ def _gram(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One split's share of AᵀB, and in two more rows, of A's and B's squared lengths."""
-    await_inputs()
     head, image = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS).to(tl.int64)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
     a_squares, b_squares = zeros(2, 16, BLOCK)
@@ -59,7 +57,6 @@ def _mix(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Y = X·Matrixᵀ + Own·Gain, with a matrix and gains for each image and head."""
-    await_inputs()
     job = tl.program_id(0).to(tl.int64)
     head, image, channel = job % HEADS, job // HEADS, tl.arange(0, BLOCK)
     matrix = load_rows(Matrix + job * DIM * DIM, channel * DIM, channel < DIM, 0, DIM, BLOCK)

@@ -21,7 +21,6 @@ from .matmul import tile_for
 from .matmul_kernels import accumulate
 from .runtime import (
     Constants,
-    await_inputs,
     cdiv,
     load_rows,
     why_not_kernel,
@@ -51,7 +50,6 @@ class Plan(Constants):
 
 @triton.jit(do_not_specialize=["H", "W", "pixels"])
 def _convolve3x3(X, Matrix, Bias, Residual, Y, H, W, pixels, P: tl.constexpr, T: tl.constexpr):
-    await_inputs()
     TILES: tl.constexpr = -(-P.outputs // (T.parts * T.columns))
     STEPS: tl.constexpr = -(-P.inputs // T.depth)
     start, lane = tl.program_id(0) // TILES * T.rows, tl.arange(0, T.rows)

@@ -14,7 +14,6 @@ from ...precision import compute_dtype
 from ..eager import first_order
 from .runtime import (
     Constants,
-    await_inputs,
     cdiv,
     gelu,
     gelu_slope,
@@ -93,7 +92,6 @@ def _advance(line, taps, bias, above, level):
 @triton.jit(do_not_specialize=["H", "W", "rows", "strips"])
 def _convolve(X, Weight, Bias, DGated, Y, H, W, rows, strips, P: tl.constexpr):
     """Given `DGated`, the gate's gradient, `Y` is the gradient of both of its inputs."""
-    await_inputs()
     DTYPE: tl.constexpr = Y.dtype.element_ty
     first, x, top, image, _ = _strip(H, W, rows, strips, P)
     taps, bias = _load_filter(Weight, Bias, first, P)
@@ -127,7 +125,6 @@ def _convolve(X, Weight, Bias, DGated, Y, H, W, rows, strips, P: tl.constexpr):
 @triton.jit(do_not_specialize=["H", "W", "rows", "strips"])
 def _filter_gradient(X, DY, Partial, H, W, rows, strips, P: tl.constexpr):
     """`Partial` is (strips of all images, 10, channels): the nine taps, then the bias."""
-    await_inputs()
     first, x, top, image, job = _strip(H, W, rows, strips, P)
     totals, end = zeros(10, P.columns, P.channels), tl.minimum(top + rows, H)
     above, level = zeros(2, P.columns, P.channels)

@@ -6,7 +6,7 @@ These products are narrow, so memory bounds them, and each step fused in is a pa
 import triton
 import triton.language as tl
 
-from .runtime import await_inputs, dot, gelu, gelu_slope, load_block, load_rows, store_rows, zeros
+from .runtime import dot, gelu, gelu_slope, load_block, load_rows, store_rows, zeros
 
 
 @triton.jit
@@ -53,7 +53,6 @@ def norm_linear_forward(
     IN: tl.constexpr, OUT: tl.constexpr, DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
     """A program keeps its slice of the matrix in shared memory, and streams rows past it."""
-    await_inputs()
     BLOCKS: tl.constexpr = -(-IN // T.depth)
     left, lane = tl.program_id(1) * (T.parts * T.columns), tl.arange(0, T.rows)
     weights, biases = (), ()
@@ -77,7 +76,6 @@ def linear_forward(
     X, Matrix, Bias, Residual, Y, pixels, IN: tl.constexpr, OUT: tl.constexpr, T: tl.constexpr
 ):
     """Y = X·Matrixᵀ + Bias + Residual"""
-    await_inputs()
     TILES: tl.constexpr = -(-OUT // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
@@ -102,7 +100,6 @@ def mlp_forward(
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, DIM: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
     """The hidden layer stays in registers, unless training wants it and GELU's `Slope`."""
-    await_inputs()
     DTYPE: tl.constexpr = X.dtype.element_ty
     start, lane = tl.program_id(0).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     valid = lane < pixels - start
@@ -135,7 +132,6 @@ def input_gradient(
 
     A norm needs whole rows in one tile. Its result is written too, for the weights' gradient.
     """
-    await_inputs()
     TILES: tl.constexpr = -(-IN // (T.parts * T.columns))
     start, lane = (tl.program_id(0) // TILES).to(tl.int64) * T.rows, tl.arange(0, T.rows)
     left, valid = tl.program_id(0) % TILES * (T.parts * T.columns), lane < pixels - start
@@ -180,7 +176,6 @@ def weight_gradient(
     DY, X, Products, Sums, pixels, IN: tl.constexpr, OUT: tl.constexpr, T: tl.constexpr
 ):
     """One split's share of DYᵀ·X, and of the sum of DY over the pixels."""
-    await_inputs()
     top, left = tl.program_id(0) * T.rows, tl.program_id(1) * (T.parts * T.columns)
     split, lane = tl.program_id(2), tl.arange(0, T.depth)
     totals = zeros(T.parts, T.rows, T.columns)

@@ -11,7 +11,6 @@ from ...dispatch import FastPath
 from ...linear import is_plain
 from ..eager import first_order
 from .runtime import (
-    await_inputs,
     block_size,
     cdiv,
     launch,
@@ -32,7 +31,6 @@ def _normalise(
     WIDTH: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Given `DY`, `Y` is the input's gradient, and `Partial` gets a share of the parameters'."""
-    await_inputs()
     job, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     pixel, real = job * ROWS + tl.arange(0, ROWS), channel < DIM
     x = load_rows(X, pixel * WIDTH, pixel < pixels, 0, WIDTH, BLOCK).to(tl.float32)

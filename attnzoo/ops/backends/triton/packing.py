@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...dispatch import FastPath
-from .runtime import await_inputs, cdiv, launch, load_rows, pixel_rows, store_rows, why_not_kernel
+from .runtime import cdiv, launch, load_rows, pixel_rows, store_rows, why_not_kernel
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -14,7 +14,6 @@ def _stack(
     Q, K, V, Packed, pixels, WIDTH: tl.constexpr,
     Q_SPACING: tl.constexpr, K_SPACING: tl.constexpr, V_SPACING: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
     pixel, first = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32), tl.program_id(1) * 64
     parts = (
         load_rows(Q, pixel * Q_SPACING, pixel < pixels, first, WIDTH, 64),

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from .runtime import LOG2E, await_inputs, dot, load_rows, store_rows
+from .runtime import LOG2E, dot, load_rows, store_rows
 
 
 @triton.jit
@@ -22,7 +22,6 @@ def pool(
     SPACING: tl.constexpr, WIDTH: tl.constexpr, GRID: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program adds up its share of one cell's mean. `Partial` is (splits, *Pooled.shape)."""
-    await_inputs()
     job, first, split = tl.program_id(0), tl.program_id(1) * BLOCK, tl.program_id(2)
     top, rows = _cell_span(job // GRID % GRID, H, GRID)
     left, columns = _cell_span(job % GRID, W, GRID)
@@ -51,7 +50,6 @@ def unpool(
     ADD: tl.constexpr,
 ):  # fmt: skip
     """Spreads the pooled gradients over dk and dv, on top of what is there if `ADD`."""
-    await_inputs()
     image, part = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(2)
     pixel, first = tl.program_id(0) % tiles * 64 + tl.arange(0, 64), tl.program_id(1) * BLOCK
     cell = tl.arange(0, CELL_BLOCK)
@@ -94,7 +92,6 @@ def pooled_forward(
     Q, Pooled, Out, pixels, tiles, scale, SPACING: tl.constexpr,
     CELLS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
     head, job = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
     image, pixel = (job // tiles).to(tl.int64), job % tiles * 64 + tl.arange(0, 64)
     row, valid = image * pixels + pixel, pixel < pixels
@@ -110,7 +107,6 @@ def pooled_backward(
     CELLS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes dq, or with TEA's `Local` branch adds to it, and each split's share of the rest."""
-    await_inputs()
     head, image = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS).to(tl.int64)
     split, splits = tl.program_id(1), tl.num_programs(1)
     keys, values = load_pooled(Pooled, image, head, CELLS, HEADS, DIM, BLOCK)

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from .runtime import (
     Constants,
-    await_inputs,
     block_size,
     dot,
     load_rows,
@@ -69,7 +68,6 @@ def _tap_weights(Weight, first, P: tl.constexpr):
 @triton.jit(do_not_specialize=["pixels"])
 def predict_taps(K, V, KWeight, VWeight, Taps, pixels, P: tl.constexpr, BLOCK: tl.constexpr):
     """`Taps` is (2, 2, kernel², pixels): for k and v, for y and x."""
-    await_inputs()
     part = tl.program_id(1)
     X, Weight = K if part == 0 else V, KWeight if part == 0 else VWeight
     start, lane = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
@@ -116,7 +114,6 @@ def sample(
 ):  # fmt: skip
     """Writes `Offsets` (2, 2, pixels) and the outputs. Given `DRaw`, it reads those instead, the
     outputs as gradients, and writes the gradient of the offsets before their bound."""
-    await_inputs()
     part = tl.program_id(1)
     X, Out = K if part == 0 else V, KOut if part == 0 else VOut
     start, lane = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
@@ -178,7 +175,6 @@ def source_gradient(
     P: tl.constexpr, GRADIENT_SPACING: tl.constexpr,
 ):  # fmt: skip
     """An 8×8 tile gathers from the pixels that read it, as a matrix product and without atomics."""
-    await_inputs()
     job, first, part = tl.program_id(0), tl.program_id(1) * P.chunk, tl.program_id(2)
     X, Weight = K if part == 0 else V, KWeight if part == 0 else VWeight
     DOut = DKOut if part == 0 else DVOut

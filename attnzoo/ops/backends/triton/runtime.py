@@ -7,8 +7,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
 from ...precision import HALF, compute_dtype
 from ..eager import why_not_eager
@@ -20,16 +18,15 @@ LOG2E = tl.constexpr(1.4426950408889634)
 class Hardware(NamedTuple):
     multiprocessors: int
     roomy: bool  # a program may have 160 KB of shared memory, as on an A100, rather than 99
-    launches_early: bool
 
 
 @cache
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return Hardware(4, True, False)
+        return Hardware(4, True)
     gpu = torch.cuda.get_device_properties(device)
     roomy = gpu.shared_memory_per_block_optin >= 160 * 1024  # type: ignore[attr-defined]
-    return Hardware(gpu.multi_processor_count, roomy, gpu.major >= 9)
+    return Hardware(gpu.multi_processor_count, roomy)
 
 
 def why_unavailable(device: torch.device) -> str | None:
@@ -91,7 +88,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Runs `kernel` on the device of its first argument, with a pipeline that fits there."""
     if not INTERPRETED:
         args = tuple(_compiled(x) if isinstance(x, Constants) else x for x in args)
-    options["launch_pdl"] = hardware(args[0].device).launches_early
     with torch.cuda.device_of(args[0]):
         for stages in range(options.pop("num_stages", 1), 0, -1):
             try:
@@ -137,14 +133,6 @@ def pixel_pair(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     """`pixel_rows` for two maps that one kernel treats alike, so with one spacing."""
     (k, spacing), (v, other) = pixel_rows(k), pixel_rows(v)
     return (k, v, spacing) if spacing == other else pixel_pair(k.contiguous(), v.contiguous())
-
-
-@triton.jit
-def await_inputs():
-    """Every kernel's first step. From Hopper on, a kernel is launched while the last still runs."""
-    if not INTERPRETED and cuda_capability_geq(9, 0):
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

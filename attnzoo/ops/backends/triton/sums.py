@@ -5,14 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .runtime import await_inputs, cdiv, launch, load_rows
+from .runtime import cdiv, launch, load_rows
 
 ROWS_AT_ONCE = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _column_sums(X, Y, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    await_inputs()
     first, lane = tl.program_id(0) * BLOCK, tl.arange(0, ROWS)
     total = tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):

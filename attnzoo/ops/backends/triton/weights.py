@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...padding import Padding
-from .runtime import Constants, await_inputs, block_size, cdiv, launch, unpadded
+from .runtime import Constants, block_size, cdiv, launch, unpadded
 from .sums import total_of
 
 
@@ -48,7 +48,6 @@ def _prepare(
     Weight, Bias, Gain, Shift, Matrix, Offset,
     IN: tl.constexpr, OUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     i, real_row = unpadded(row, OUT.size, OUT.padded, OUT.real)
     j, real_column = unpadded(column, IN.size, IN.padded, IN.real)
@@ -84,7 +83,6 @@ def _gather(
     Weight, Gain, Shift, Products, Sums, DWeight, DBias, DNorm, splits,
     IN: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
     i, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = i // OUT.size * OUT.padded + i % OUT.size
     products, sums = tl.zeros([32, BLOCK], tl.float32), tl.zeros([32], tl.float32)
