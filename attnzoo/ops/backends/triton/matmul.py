@@ -1,4 +1,4 @@
-"""Launches the matrix kernels, with tile shapes that were tuned on an H100."""
+"""Launches the matrix kernels, with tile shapes chosen for an H100."""
 
 import math
 from dataclasses import dataclass, replace
