@@ -1,15 +1,12 @@
 """`channel_attention`: one pass sums products over the pixels, and one mixes the channels."""
 
-from typing import Any
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
 from ..custom_op import dense_heads
-from ..eager import dense, first_order
+from ..eager import dense
+from ..gram import channel_operator
 from .accepts import why_not_float32
 from .launch import Kernel, Scratch, new, share_count, strided, sum_in_order
 from .product import STRIP, multiply
@@ -99,40 +96,19 @@ def _mix(x: Tensor, matrices: Tensor, other: Tensor, gains: Tensor | None) -> Te
     return y
 
 
-class _Products(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
-        ctx.save_for_backward(q, k)
-        return _products(q, k)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        (q, k), dproducts = ctx.saved_tensors, grad[:, :, :-2]
-        return _mix(k, dproducts.mT, q, 2 * grad[:, :, -2]), _mix(
-            q, dproducts, k, 2 * grad[:, :, -1]
-        )
+def _tokens(x: Tensor) -> Tensor:
+    return dense_heads(x.flatten(1, 2))
 
 
-class _Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, v: Tensor, matrices: Tensor) -> Tensor:
-        ctx.save_for_backward(v, matrices)
-        return _mix(v, matrices, v, None)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        (v, matrices), dy = ctx.saved_tensors, dense_heads(dy)
-        return _mix(dy, matrices.mT, dy, None), _products(v, dy)[:, :, :-2]
+def _map_products(a: Tensor, b: Tensor) -> Tensor:
+    return _products(_tokens(a), _tokens(b))
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
-    queries, keys, values = (dense_heads(x.flatten(1, 2)) for x in (q, k, v))
-    sums = _Products.apply(queries, keys)
-    q_norms, k_norms = sums[:, :, -2:].clamp(min=EPSILON**2).sqrt().unbind(2)
-    cosines = sums[:, :, :-2] / q_norms[..., None] / k_norms[:, :, None]
-    return _Mix.apply(values, channel_weights(cosines, temperature, size).mT).view(v.shape)
+def _map_mix(
+    x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Tensor | None = None
+) -> Tensor:
+    tokens = _tokens(x)
+    return _mix(tokens, matrix.mT, tokens if own is None else _tokens(own), gain).view(x.shape)
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
@@ -142,4 +118,4 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) ->
     return None if fits else "q, k, v and the temperature don't match"
 
 
-channel_attention = FastPath(_run, _why_not)
+channel_attention = FastPath(channel_operator(_map_products, _map_mix), _why_not)

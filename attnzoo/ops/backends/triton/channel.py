@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...channel import EPSILON, channel_weights
 from ...dispatch import FastPath
-from ..eager import first_order
+from ..gram import channel_operator
 from .runtime import (
     block_size,
     cdiv,
@@ -97,42 +96,8 @@ def _mixed(x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Any = Non
     return y
 
 
-class _Gram(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
-        ctx.save_for_backward(q, k)
-        return _sum_products(q, k)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = ctx.saved_tensors
-        matrix, q_gain, k_gain = grad[:, :, :-2], 2 * grad[:, :, -2], 2 * grad[:, :, -1]
-        return _mixed(k, matrix, q, q_gain), _mixed(q, matrix.mT, k, k_gain)
-
-
-class _Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, v: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(v, weights)
-        return _mixed(v, weights)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        v, weights = ctx.saved_tensors
-        return _mixed(dy, weights.mT), _sum_products(dy, v)[:, :, :-2]
-
-
-def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
-    gram = _Gram.apply(q, k)
-    q_scale, k_scale = gram[:, :, -2:].clamp(min=EPSILON**2).rsqrt().unbind(2)
-    cosines = gram[:, :, :-2] * q_scale[..., None] * k_scale[..., None, :]
-    return _Mix.apply(v, channel_weights(cosines, temperature, size))
-
-
 def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
     return why_not_kernel(q, k, v, temperature) or why_not_head(q)
 
 
-channel_attention = FastPath(_channel_attention, _why_not)
+channel_attention = FastPath(channel_operator(_sum_products, _mixed), _why_not)
