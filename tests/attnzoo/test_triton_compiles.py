@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-def test_kernels_compile_for_hopper_once_for_all_sizes():
+def test_kernels_compile_for_hopper_once_for_all_sizes_and_without_races():
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_for_hopper.py")
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -67,6 +67,7 @@ class Product:
         self.shape = (inputs.width, outputs.width, self.norm_dim)
 
     def forward(self, x: Tensor, residual: Tensor | None, statistics: Tensor | None) -> Tensor:
+        x = x.to(self.matrix.dtype)  # not in the kernel: see `dot`
         pixels, like = x.shape[:-1].numel(), self.matrix if residual is None else residual
         y = like.new_empty(*x.shape[:-1], self.outputs.width)
         inputs, outputs, norm_dim = self.shape
@@ -98,7 +99,7 @@ class Product:
         pixels, (inputs, outputs, norm_dim) = x.shape[:-1].numel(), self.shape
         dy = dy.to(self.matrix.dtype).contiguous()
         dresidual = None if dresidual is None else dresidual.contiguous()
-        dx, normalised = torch.empty_like(x), torch.empty_like(x) if norm_dim else x
+        dx, normalised = torch.empty_like(x), torch.empty_like(x) if norm_dim else x.to(dy.dtype)
         tile = tile_for("input", inputs, outputs, whole_rows=norm_dim > 0)
         programs = (cdiv(pixels, tile.rows) * tile.across(inputs),)
         tensors = (dy, self.matrix, slope, x, statistics, dresidual, dx, normalised)

@@ -82,7 +82,7 @@ def linear_forward(
     totals = zeros(T.parts, T.rows, T.columns)
     for k in range(0, IN, T.depth):
         x = load_rows(X + start * IN, lane * IN, valid, k, IN, T.depth)
-        totals = accumulate(totals, x.to(Matrix.dtype.element_ty), Matrix, left, k, OUT, IN)
+        totals = accumulate(totals, x, Matrix, left, k, OUT, IN)
     results = ()  # all loads come before the first store, so that they overlap
     for i in tl.static_range(T.parts):
         first = left + i * T.columns
@@ -187,7 +187,7 @@ def weight_gradient(
         for i in tl.static_range(T.parts):
             first = left + i * T.columns
             x = load_rows(X + start * IN, lane * IN, valid, first, IN, T.columns)
-            updated += (dot(dy, x.to(dy.dtype), totals[i]),)
+            updated += (dot(dy, x, totals[i]),)
         totals = updated
         sums = dot(dy, ones.to(dy.dtype), sums)
     row = top + tl.arange(0, T.rows)

@@ -14,6 +14,11 @@ from ..eager import why_not_eager
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
 
+if torch.cuda.is_available() and not INTERPRETED:
+    # Triton builds its driver with a C compiler. Without one this import fails, and dispatch then
+    # passes the backend over; a failure at the first launch would end the user's call.
+    _ = triton.runtime.driver.active
+
 
 class Hardware(NamedTuple):
     multiprocessors: int
@@ -140,7 +145,8 @@ def dot(a, b, acc=None):
     """a @ b + acc, with float32 operands kept at full precision.
 
     In a pipelined loop that carries `acc`, a loaded operand must have no other use: Triton 3.6
-    then refills its buffer while the product may still be reading it.
+    then refills its buffer while the product may still be reading it. Nor may several products
+    share an `a` that was converted in registers, which the next round overwrites too early.
     """
     return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else "tf32")
 
