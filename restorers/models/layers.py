@@ -65,6 +65,9 @@ class BiasFreeNorm(nn.Module):
 class Layer(nn.Module):
     """A pre-norm transformer layer. `place` is what the host offers the attention block."""
 
+    checkpoint: Callable[..., Tensor] | None = None
+    """If set, it is given the layer's function and input to call."""
+
     def __init__(
         self,
         dim: int,
@@ -85,6 +88,9 @@ class Layer(nn.Module):
         self.feed_forward = feed_forward
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.checkpoint(self._residuals, x) if self.checkpoint else self._residuals(x)
+
+    def _residuals(self, x: Tensor) -> Tensor:
         return self.feed_forward(add_attention(x, self.norm1, self.attn, self.dim), self.norm2)
 
 

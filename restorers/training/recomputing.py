@@ -1,7 +1,6 @@
 """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -18,7 +17,7 @@ class Recomputation:
         """Whether the second pass must draw the first one's random numbers again."""
         for layer in net.modules():
             if isinstance(layer, Layer):
-                layer.forward = partial(self._run, layer.forward)  # type: ignore[method-assign]
+                layer.checkpoint = self._run
 
     def _run(self, forward: Callable[..., Any], *inputs: Any) -> Any:
         return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=self.random)
