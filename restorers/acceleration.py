@@ -1,9 +1,11 @@
 """Mixed precision and CUDA graphs: what a GPU needs beyond the kernels."""
 
 import copy
+import gc
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,7 +23,7 @@ _WAITED = "called a synchronizing CUDA operation"
 
 def mixed_precision(device: torch.device | str) -> AbstractContextManager[Any]:
     """bfloat16 autocast on a GPU that has it; anywhere else, nothing."""
-    if torch.device(device).type != "cuda" or not torch.cuda.is_bf16_supported(False):
+    if torch.device(device).type != "cuda" or torch.cuda.get_device_properties(device).major < 8:
         return nullcontext()
     # Cached casts would outlive a graph's capture, and go stale.
     return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
@@ -47,6 +49,9 @@ class Graphed:
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
         self.capturable = True
+        # Torch's own capture stream lives on one GPU, and graphs that share a stream also share a
+        # cuBLAS workspace, which the first to be reset frees.
+        self._stream_on = cache(torch.cuda.Stream)
         self.reset()
 
     def reset(self) -> None:
@@ -93,6 +98,7 @@ class Graphed:
                 output = self.function(*inputs)
             finally:
                 torch.cuda.set_sync_debug_mode(before)
+        self.capturable = isinstance(output, Tensor)  # a replay returns one tensor
         for warning in caught:
             if _WAITED in str(warning.message):
                 self.capturable = False
@@ -106,9 +112,11 @@ class Graphed:
         with torch.inference_mode(False):
             static = [x.clone() for x in inputs]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        own_stream = self._stream_on(inputs[0].device)
+        gc.collect()  # a dead graph that was destroyed during the capture would spoil it
         try:
             # Other threads, such as a data loader's, may use the GPU meanwhile.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=own_stream, capture_error_mode="thread_local"):
                 output = self.function(*static)
         except RuntimeError as error:
             torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
@@ -185,6 +193,12 @@ def unoptimized(net: Model) -> Model:
         net = copy.copy(net)
         del net.forward
     return net
+
+
+def release(net: nn.Module) -> None:
+    """Frees an optimised model's graph, whose memory would otherwise wait for the collector."""
+    if isinstance(net.forward, _OptimizedForward):
+        net.forward.graphed.reset()
 
 
 def mode(net: nn.Module) -> str:

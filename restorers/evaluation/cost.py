@@ -59,7 +59,7 @@ def _cost(module: nn.Module, x: Tensor, macs: int, device: torch.device) -> Cost
     if device.type == "cuda":
         for _ in range(acceleration.EAGER_CALLS + 1):  # until its graph is captured
             module(x)
-    return Cost(
+    cost = Cost(
         params=params,
         macs=macs,
         latency_ms=1e3 * median_seconds(lambda: module(x), device),
@@ -70,6 +70,8 @@ def _cost(module: nn.Module, x: Tensor, macs: int, device: torch.device) -> Cost
         input_size="x".join(map(str, x.shape)),
         device=device_name(device),
     )
+    acceleration.release(module)
+    return cost
 
 
 def median_seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from restorers.acceleration import uncompiled
+from restorers.acceleration import uncompiled, unoptimized
 from restorers.configs.schema import BICUBIC, IDENTITY
 from restorers.data.resize import Bicubic
 from restorers.data.sets import Source
@@ -22,7 +22,7 @@ def open_model(
     """The module, with weights in float32, and its scale."""
     net: Any
     if isinstance(model, nn.Module):
-        net = uncompiled(model)
+        net = unoptimized(uncompiled(model))
     elif not isinstance(model, str | os.PathLike):
         raise TypeError(
             f"the model must be a torch.nn.Module or a path, not a {type(model).__name__}. "

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from restorers.acceleration import optimize
+from restorers.acceleration import optimize, release
 from restorers.data.images import Photo, read_photo
 from restorers.data.sets import Source
 from restorers.data.tasks import DUAL_CHANNELS
@@ -107,6 +107,7 @@ def restore(
     net = optimize(SelfEnsemble(net) if self_ensemble else net)
     inference = Inference(net, scale, device, tile or TILE, overlap, budget)
     _restore_all(jobs, inference, float32, result)
+    release(net)
     if result.failed:
         raise IncompleteRestoration(result)
     return result

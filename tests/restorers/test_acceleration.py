@@ -1,6 +1,7 @@
 """`optimize` changes the speed and the precision, and nothing else."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ def test_weights_and_copies_are_unaffected(device):
     assert list(net.state_dict()) == names
     assert torch.equal(settled(twin, image), before)
     assert not torch.equal(settled(net, image), before)
+
+
+@pytest.mark.parametrize("self_ensemble", [False, True])
+def test_an_optimised_model_is_scored_in_float32(tiny, monkeypatch, self_ensemble):
+    monkeypatch.setattr(acceleration, "mixed_precision", lambda _: torch.autocast("cpu"))
+    net = restorers.build("swinir-light", **tiny["model"] | {"image_skip": False})
+    score = partial(restorers.evaluate, data=tiny["test_data"], self_ensemble=self_ensemble)
+    assert score(net).psnr == score(restorers.optimize(net)).psnr
 
 
 @needs_gpu
@@ -81,6 +90,23 @@ def test_a_function_that_waits_for_the_host_runs_eagerly(device):
     graphed = acceleration.Graphed(lambda x: x * x.sum().item())
     results = [graphed(torch.full((1,), value, device=device)).item() for value in range(5)]
     assert (results, graphed.mode) == ([0, 1, 4, 9, 16], "eager")
+
+
+@needs_gpu
+def test_a_function_with_several_results_runs_eagerly(device):
+    graphed, x = acceleration.Graphed(lambda x: (x + 1, x + 2)), torch.zeros(1, device=device)
+    assert [graphed(x)[1].item() for _ in range(5)] == [2] * 5
+
+
+@needs_gpu
+def test_a_graph_outlives_another(device):
+    first, second = (restorers.optimize(small(device, "restormer")) for _ in range(2))
+    image = torch.rand(1, 3, 16, 16, device=device)
+    wanted = settled(first, image)
+    settled(second, image)
+    acceleration.release(first)
+    torch.cuda.empty_cache()
+    assert torch.equal(settled(second, image), wanted)
 
 
 @needs_gpu
