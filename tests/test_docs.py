@@ -14,7 +14,9 @@ def test_examples_that_import_what_they_use(tmp_path):
     examples = re.findall(r"^```python\n(import .*?)^```", text, re.DOTALL | re.MULTILINE)
     assert len(examples) >= 5
     # In a process of their own, because they register blocks.
-    script = "\n".join(f"exec({example!r}, {{'__name__': 'example'}})" for example in examples)
+    for number, example in enumerate(examples):
+        (tmp_path / f"example{number}.py").write_text(example, encoding="utf-8")
+    script = "\n".join(f"import example{number}" for number in range(len(examples)))
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
 

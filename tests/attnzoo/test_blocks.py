@@ -133,7 +133,7 @@ def test_sliding_is_nattens_neighborhood_attention(window, dilation):
 @pytest.mark.parametrize("name", ["window", "sliding"])
 def test_forward_mode_and_torch_func_get_the_true_derivative(name):
     block = perturb(attnzoo.build(name, dim=8)).double()
-    x, tangent = torch.randn(2, 1, 5, 6, 8, dtype=torch.float64)
+    x, tangent = (torch.randn(1, 5, 6, 8, dtype=torch.float64) for _ in range(2))
     wanted = (block(x + 1e-6 * tangent) - block(x - 1e-6 * tangent)) / 2e-6
     torch.testing.assert_close(torch.func.jvp(block, (x,), (tangent,))[1], wanted)
     with forward_ad.dual_level():
