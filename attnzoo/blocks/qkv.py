@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.linear import linear_add, norm_linear
-from ..ops.packing import unpack_qkv
+from ..ops.layer import Windows, attention_layer
 from ..ops.padding import Padding, aligned
 from .base import Attention, head_count
 
@@ -45,9 +44,12 @@ class QKVAttention(Attention):
     def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
         size = self.head_dim
         heads = aligned(size, x) if self.pads_heads else Padding(size, size)
-        qkv, x = norm_linear(x, norm, self.qkv, self.dim, heads)
-        out = self.attend(*unpack_qkv(qkv.unflatten(3, (3, self.num_heads, heads.padded))))
-        return linear_add(out.flatten(3), heads, False, self.proj, None if norm is None else x)
+        layers = (norm, self.qkv, self.proj)
+        return attention_layer(x, *layers, self.num_heads, heads, self.attend, self._windows())
+
+    def _windows(self) -> Windows | None:
+        """The window attention that `attend` is, if it is one."""
+        return None
 
     def macs_with(self, height: int, width: int, keys: int) -> int:
         """The MACs of both projections, and of attention to this many `keys` for each query."""

@@ -2,6 +2,7 @@ from torch import Tensor
 
 from ..ops import window_attention
 from ..ops.box import Box
+from ..ops.layer import Windows
 from ..registry import register
 from .base import positive
 from .bias import relative_bias
@@ -33,6 +34,11 @@ class WindowAttention(QKVAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return window_attention(q, k, v, self.window_size, self.shift, self.bias, scale=self.scale)
+
+    def _windows(self) -> Windows | None:
+        if type(self).attend is not WindowAttention.attend or "attend" in self.__dict__:
+            return None
+        return Windows(Box(self.window_size, False, self.shift), self.bias, self.scale)
 
     def macs(self, height: int, width: int) -> int:
         keys = Box(self.window_size, False).keys_per_query(height, width)

@@ -1,12 +1,14 @@
 """The CPU backend's fast paths against their definitions, at sizes that fit no vector or strip."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
 
 from attnzoo import ops, use_backend
+from attnzoo.blocks.window import WindowAttention
 from attnzoo.ops import linear
 from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.backends import cpu
@@ -95,6 +97,39 @@ def test_mlp(rows, dim, hidden):
     args = (torch.randn(rows, dim), *modules, dim, WHOLE)
     assert cpu.mlp.why_not(*args) is None
     assert_matches([cpu.mlp.run(*args)], [linear.mlp(*in_float64(args))])
+
+
+@pytest.mark.parametrize("seed", range(40))
+@torch.no_grad()
+def test_attention_layer(seed):
+    draw = random.Random(seed)
+    window, heads = draw.choice([4, 5, 7, 8, 9, 16, 24]), draw.randint(1, 3)
+    dim, shift = heads * draw.choice([1, 5, 10, 16, 33]), draw.randrange(window) * (seed % 2)
+    block = trained(WindowAttention(dim, num_heads=heads, window_size=window, shift=shift))
+    for layer, odds in ((block, 0.2), (block.qkv, 0.3), (block.proj, 0.3)):
+        layer.bias = None if draw.random() < odds else layer.bias
+    norm = trained(nn.LayerNorm(dim, eps=1e-2)) if seed % 3 else None
+    x = torch.randn(2, dim, draw.randint(1, 35), draw.randint(1, 35)).permute(0, 2, 3, 1)
+    layers, padding = (norm, block.qkv, block.proj), Padding(dim // heads, dim // heads)
+    args = (x, *layers, heads, padding, None, block._windows())
+    assert cpu.attention_layer.why_not(*args) is None
+    found = cpu.attention_layer.run(*args)
+    x, norm, block = in_float64([x, norm, block])
+    with use_backend("reference"):
+        assert_matches([found], [x + block(norm(x)) if norm else block(x)])
+
+
+@torch.no_grad()
+def test_a_changed_window_attention_is_not_fused_away():
+    class Doubled(WindowAttention):
+        def attend(self, q, k, v):
+            return 2 * super().attend(q, k, v)
+
+    plain, doubled, x = WindowAttention(8), Doubled(8), torch.randn(1, 9, 9, 8)
+    doubled.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(doubled(x), 2 * plain(x), rtol=1e-4, atol=1e-8)
+    plain.attend = lambda q, k, v: 0 * v
+    assert not plain(x).any()
 
 
 @torch.no_grad()

@@ -8,8 +8,10 @@ from .depthwise import depthwise_conv
 from .linear import linear_add, mlp, norm_linear
 from .pooled import average_pool, dense_attention, pooled_attention
 from .resample import resample
+from .windows import attention_layer
 
 __all__ = [
+    "attention_layer",
     "average_pool",
     "box_attention",
     "channel_attention",

@@ -141,16 +141,30 @@ def _softmax(job, at, y, x, start, count, ahead):
             logit = where(mask + load(job.masks + j * LANES) < 0, -math.inf, logit)
             store(key, logit)
             peak = where(peak < logit, logit, peak)
-    # A lane without a query may see nothing but a bias of -inf, and must not spread NaN.
-    peak, total = where(splat(peak, -math.inf) < peak, peak, 0), splat(peak, 0)
+    peak, total = finite_peak(peak), splat(peak, 0)
     for part in range(TILE):
         if job.lead:
             _prefetch(job, at, ahead, part)
-        for key in range(count * part // TILE, count * (part + 1) // TILE):
-            weight = exp(load(job.weights + key * LANES) - peak)
-            store(job.weights + key * LANES, weight)
-            total += weight
+        first, end = count * part // TILE, count * (part + 1) // TILE
+        total += exponentiate(job.weights + first * LANES, end - first, LANES, peak)
     return peak, total
+
+
+@inline
+def finite_peak(peak):
+    """A lane without a query may see nothing but a bias of -inf, and must not spread NaN."""
+    return where(splat(peak, -math.inf) < peak, peak, 0)
+
+
+@inline
+def exponentiate(logits, count, step, peak):
+    """Turns `count` vectors into e^(logit - peak), and returns their sum."""
+    total = splat(peak, 0)
+    for key in range(count):
+        weight = exp(load(logits + key * step) - peak)
+        store(logits + key * step, weight)
+        total += weight
+    return total
 
 
 @inline

@@ -36,6 +36,9 @@ if sys.platform == "linux":
     # OpenMP's threads don't survive a fork, and a child that asked for them would wait for ever.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
+# glibc's malloc hands memory back, to fault it in again, until it has once freed a block this big.
+torch.empty(ALWAYS_FRESH - 2**16, dtype=torch.uint8, device="cpu")
+
 
 class Scratch(NamedTuple):
     """An argument that reaches the kernel as a pointer to this much memory of the thread's own."""

@@ -80,17 +80,17 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _parameters(norm: Any, linear: Any) -> tuple[Any, ...]:
+def layer_parameters(norm: Any, linear: Any) -> tuple[Any, ...]:
     """`_layer`'s arguments from `eps` on."""
     normalise = (0.0, None, None) if norm is None else (float(norm.eps), norm.weight, norm.bias)
     return *normalise, linear.weight, linear.bias
 
 
-def _why_not(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> str | None:
+def why_not_layer(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> str | None:
     """For a layer that takes `size` channels. What doesn't fit is the definition's to report."""
     if not (is_plain(linear, nn.Linear) and (norm is None or is_plain(norm, nn.LayerNorm))):
         return "it reads the weights of only a plain Linear and LayerNorm"
-    _, gain, shift, weight, bias = _parameters(norm, linear)
+    _, gain, shift, weight, bias = layer_parameters(norm, linear)
     if reason := why_not_float32(x, gain, shift, weight, bias):
         return reason
     fits = (
@@ -104,7 +104,7 @@ def _why_not(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> 
 
 
 def _norm_linear(x: Tensor, norm: Any, linear: Any, *_: Any) -> tuple[Tensor, Tensor]:
-    return _Linear.apply(x, None, False, *_parameters(norm, linear)), x
+    return _Linear.apply(x, None, False, *layer_parameters(norm, linear)), x
 
 
 def _why_not_norm_linear(
@@ -112,17 +112,19 @@ def _why_not_norm_linear(
 ) -> str | None:
     if x.shape[-1] != dim:
         return "the channels are padded"
-    return _why_not(x, dim, norm, linear, padding)
+    return why_not_layer(x, dim, norm, linear, padding)
 
 
 def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Any, x: Tensor | None) -> Tensor:
-    return _Linear.apply(hidden, x, gelu, *_parameters(None, linear))
+    return _Linear.apply(hidden, x, gelu, *layer_parameters(None, linear))
 
 
 def _why_not_linear_add(
     hidden: Tensor, padding: Padding, _: bool, linear: Any, x: Tensor | None
 ) -> str | None:
-    if reason := why_not_float32(x) or _why_not(hidden, hidden.shape[-1], None, linear, padding):
+    if reason := why_not_float32(x) or why_not_layer(
+        hidden, hidden.shape[-1], None, linear, padding
+    ):
         return reason
     fits = x is None or x.shape == (*hidden.shape[:-1], len(linear.weight))
     return None if fits else "the residual has another shape than the result"
@@ -130,7 +132,12 @@ def _why_not_linear_add(
 
 def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, *_: Any) -> Tensor:
     """The hidden layer never leaves the cache."""
-    return _run(x, x, _layer(False, *_parameters(norm, fc1)), _layer(True, *_parameters(None, fc2)))
+    return _run(
+        x,
+        x,
+        _layer(False, *layer_parameters(norm, fc1)),
+        _layer(True, *layer_parameters(None, fc2)),
+    )
 
 
 def _why_not_mlp(
@@ -140,7 +147,7 @@ def _why_not_mlp(
         return "a backward pass needs the hidden layer"
     return (
         _why_not_norm_linear(x, norm, fc1, dim, padding)
-        or _why_not(x, len(fc1.weight), None, fc2, padding)
+        or why_not_layer(x, len(fc1.weight), None, fc2, padding)
         or (None if len(fc2.weight) == dim else "the residual has another shape than the result")
     )
 

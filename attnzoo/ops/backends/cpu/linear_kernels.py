@@ -78,7 +78,7 @@ def forward(task, arguments):
 def _apply(layer, x, y, residual, add, rows, a, sums):
     source = (x, layer.inputs, 1)
     if layer.gelu or given(layer.gain):
-        _activate(layer, x, a, rows)
+        activate(layer, x, a, rows)
         source = (a, whole_vectors(layer.inputs), 1)
     for column in range(0, layer.outputs, PANEL):
         width = min(PANEL, layer.outputs - column)
@@ -97,7 +97,7 @@ def _apply(layer, x, y, residual, add, rows, a, sums):
 
 
 @function
-def _activate(layer, x, a, rows):
+def activate(layer, x, a, rows):
     """Fills `a`, whose rows are whole vectors."""
     size = layer.inputs
     for row in range(rows):
@@ -145,7 +145,7 @@ def backward(task, arguments):
         count = min(STRIP, end - start)
         source, grad = x + start * inputs, dy + start * outputs
         if given(dweight):
-            _activate(layer, source, a, count)
+            activate(layer, source, a, count)
             target = (dweight + task * outputs * padded, padded)
             multiply(target, (grad, 1, outputs), (a, padded), (outputs, inputs, count), True)
         for c in range(0, outputs, LANES):

@@ -8,8 +8,8 @@ from numba.extending import intrinsic
 from .simd import AVX512, FUSE, LANES, broadcast, function, vector_at
 
 # The (rows, vectors) of sums that stay in registers, widest first. Without AVX-512, one vector
-# takes two or four registers.
-BLOCKS = ((6, 4), (8, 3), (8, 2), (8, 1)) if AVX512 else ((6, 1),)
+# takes two or four registers. Of two heights, the first serves only rows that it divides.
+BLOCKS = ((5, 4), (6, 4), (8, 3), (8, 2), (10, 1), (8, 1)) if AVX512 else ((5, 1), (6, 1))
 PANEL = BLOCKS[0][1] * LANES
 STRIP = 96  # rows to multiply at a time: whole blocks, and few enough to stay in cache
 
@@ -36,7 +36,11 @@ def _multiply_panel(_, operands, add):
         element, index = context.get_value_type(operands[0].dtype), rows.type
         done = builder.append_basic_block()
         for height, width in BLOCKS:
-            with builder.if_then(builder.icmp_signed(">", columns, index((width - 1) * LANES))):
+            fits = builder.icmp_signed(">", columns, index((width - 1) * LANES))
+            if height != dict(map(reversed, BLOCKS))[width]:
+                left_over = builder.srem(rows, index(height))
+                fits = builder.and_(fits, builder.icmp_signed("==", left_over, index(0)))
+            with builder.if_then(fits):
                 with cgutils.for_range_slice(builder, index(0), rows, index(height)) as (top, _):
                     # Rows past the end repeat the last, which stores the same sums again.
                     block = [builder.add(top, index(i)) for i in range(height)]

@@ -241,9 +241,16 @@ def transpose(_, target, target_row, source, source_row):
 
 @inline
 def fill(pointer, count, value):
-    """`count` is a multiple of LANES."""
+    """Writes whole vectors."""
     for i in range(0, count, LANES):
         store(pointer + i, splat(pointer, value))
+
+
+@inline
+def prefetch_run(pointer, first, end):
+    """The elements from `first` to `end`."""
+    for i in range(first, end, LANES):
+        prefetch(pointer + i)
 
 
 @inline
