@@ -2,8 +2,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import channel_attention
-from ..ops.depthwise import depthwise_layer
-from ..ops.linear import linear_add, norm_linear
+from ..ops.depthwise import linear_depthwise
+from ..ops.linear import linear_add
 from ..ops.packing import unpack_qkv
 from ..ops.padding import aligned
 from ..registry import register
@@ -36,8 +36,7 @@ class ChannelAttention(Attention):
 
     def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
         heads = aligned(self.dim // self.num_heads, x)
-        qkv, x = norm_linear(x, norm, self.qkv, self.dim, heads)
-        qkv = depthwise_layer(qkv, self.depthwise, heads, False)
+        qkv, x = linear_depthwise(x, norm, self.qkv, self.depthwise, self.dim, heads)
         q, k, v = unpack_qkv(qkv.unflatten(3, (3, self.num_heads, heads.padded)))
         out = channel_attention(q, k, v, self.temperature, heads.size).flatten(3)
         return linear_add(out, heads, False, self.proj, None if norm is None else x)

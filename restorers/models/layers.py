@@ -10,8 +10,8 @@ import attnzoo
 from attnzoo.blocks import add_attention
 from attnzoo.blocks.base import positive
 from attnzoo.blocks.qkv import swin_linear
-from attnzoo.ops.depthwise import depthwise_layer
-from attnzoo.ops.linear import linear_add, mlp, norm_linear
+from attnzoo.ops.depthwise import gated_mlp
+from attnzoo.ops.linear import mlp
 from attnzoo.ops.padding import aligned
 from attnzoo.ops.precision import wide_dtype
 from attnzoo.registry import Spec
@@ -44,9 +44,7 @@ class GatedFeedForward(nn.Module):
 
     def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
         padding = aligned(self.hidden, x)
-        hidden, x = norm_linear(x, norm, self.fc1, self.dim, padding)
-        gated = depthwise_layer(hidden, self.depthwise, padding, True)
-        return linear_add(gated, padding, False, self.fc2, x)
+        return gated_mlp(x, norm, self.fc1, self.depthwise, self.fc2, self.dim, padding)
 
 
 class BiasFreeNorm(nn.Module):

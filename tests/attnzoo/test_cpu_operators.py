@@ -9,9 +9,10 @@ from torch import nn
 
 from attnzoo import ops, use_backend
 from attnzoo.blocks.window import WindowAttention
-from attnzoo.ops import linear
+from attnzoo.ops import depthwise, linear
 from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.backends import cpu
+from attnzoo.ops.backends.cpu import rolling
 from attnzoo.ops.padding import Padding
 
 WHOLE = Padding(1, 1)
@@ -151,6 +152,23 @@ def test_depthwise_conv(shape, bias, gated):
     x = sliced(*shape).flatten(3)
     weight, bias = torch.randn(x.shape[3], 1, 3, 3) / 3, torch.randn(x.shape[3]) if bias else None
     check(ops.depthwise_conv, x, weight, bias, WHOLE, gated)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 2, 46, 7), (2, 67, 3, 16), (1, 33, 95, 20)])
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_linear_depthwise_and_gated_mlp(shape, bias, monkeypatch):
+    monkeypatch.setattr(rolling, "TASKS_PER_THREAD", 0)
+    dim, hidden = shape[3], 2 * shape[3] + 1
+    conv = nn.Conv2d(2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden, bias=bias)
+    fc1, fc2 = nn.Linear(dim, 2 * hidden, bias), nn.Linear(hidden, dim, bias)
+    first = (sliced(*shape), trained(nn.LayerNorm(dim, eps=1e-2)), fc1, conv)
+    for name, args in (("linear_depthwise", first), ("gated_mlp", (*first, fc2))):
+        path, args = getattr(cpu, name), (*args, dim, WHOLE)
+        assert path.why_not(*args) is None
+        assert_matches(path.run(*args), getattr(depthwise, name)(*in_float64(args)))
+        separate = getattr(depthwise, name).__wrapped__(*args)
+        assert all(map(torch.equal, path.run(*args), separate))
 
 
 @pytest.mark.parametrize("shape", [*MAPS, (1, 6, 6, 3, 5), (1, 4, 4, 1, 1)])

@@ -8,6 +8,7 @@ from .depthwise import depthwise_conv
 from .linear import linear_add, mlp, norm_linear
 from .pooled import average_pool, dense_attention, pooled_attention
 from .resample import resample
+from .rolling import gated_mlp, linear_depthwise
 from .windows import attention_layer
 
 __all__ = [
@@ -17,7 +18,9 @@ __all__ = [
     "channel_attention",
     "dense_attention",
     "depthwise_conv",
+    "gated_mlp",
     "linear_add",
+    "linear_depthwise",
     "mlp",
     "norm_linear",
     "pooled_attention",

@@ -34,6 +34,7 @@ class Image(NamedTuple):
 
     data: Any
     image_step: int
+    up: int
     down: int
     across: int
     height: int
@@ -43,7 +44,7 @@ class Image(NamedTuple):
 
 def image(x: Tensor) -> Image:
     x = dense_heads(x)
-    return Image(x, *x.stride()[:3], *x.shape[1:])
+    return Image(x, x.stride(0), -x.stride(1), *x.stride()[1:3], *x.shape[1:])
 
 
 def taps(weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,7 +64,7 @@ def _column(x, start, row, j, count):
     """Column j of the three rows around `row`, which begins at `start`. Zero off the map."""
     i, centre = row % x.height, start + j * x.across
     count = count if 0 <= j < x.width else 0
-    above = load_first(centre + -x.down, count if i > 0 else 0)
+    above = load_first(centre + x.up, count if i > 0 else 0)
     below = load_first(centre + x.down, count if i + 1 < x.height else 0)
     return above, load_first(centre, count), below
 
@@ -83,8 +84,8 @@ def _dot(a, b):
 
 
 @function
-def convolve(x, row, first, weights, y, add):
-    """Fills, or adds to, the dense `y` with up to RUN pixels of a row, from column `first` on."""
+def convolve(x, row, first, pixels, weights, y, add):
+    """Fills, or adds to, the dense `y` with some `pixels` of a row, from column `first` on."""
     size = x.channels
     for c in range(0, size, LANES):
         start, count = pixel(x, row, 0) + c, size - c
@@ -96,7 +97,7 @@ def convolve(x, row, first, weights, y, add):
             _column(x, start, row, first - 1, count),
             _column(x, start, row, first, count),
         )
-        for j in range(min(RUN, x.width - first)):
+        for j in range(pixels):
             right, target = _column(x, start, row, first + j + 1, count), y + (j * size + c)
             prefetch(start + (x.down + (first + j + RUN) * x.across))
             total = (bias + _dot(left, w0)) + (_dot(middle, w1) + _dot(right, w2))
@@ -108,7 +109,29 @@ def convolve(x, row, first, weights, y, add):
 def _forward(row, arguments):
     x, weights, y, add = arguments[0]
     for first in range(0, x.width, RUN):
-        convolve(x, row, first, weights, y + (row * x.width + first) * x.channels, add)
+        target = y + (row * x.width + first) * x.channels
+        convolve(x, row, first, min(RUN, x.width - first), weights, target, add)
+
+
+@function
+def gate(mixed, out, pixels, half):
+    """gelu(one half of each dense pixel) · the other half"""
+    for j in range(pixels):
+        for c in range(0, half, LANES):
+            source, count = mixed + (2 * j * half + c), half - c
+            gated = gelu(load_first(source, count))[0] * load_first(source + half, count)
+            store_first(out + (j * half + c), count, gated)
+
+
+@function
+def _gate_backward(mixed, dy, dmixed, pixels, half):
+    for j in range(pixels):
+        for c in range(0, half, LANES):
+            place, count = 2 * j * half + c, half - c
+            opening, slope = gelu(load_first(mixed + place, count))
+            grad, value = load_first(dy + (j * half + c), count), mixed + (place + half)
+            store_first(dmixed + place, count, grad * load_first(value, count) * slope)
+            store_first(dmixed + (place + half), count, grad * opening)
 
 
 @Kernel
@@ -117,18 +140,12 @@ def _gate(row, arguments):
     x, weights, dy, out, mixed = arguments[0]
     half = x.channels // 2
     for first in range(0, x.width, RUN):
-        convolve(x, row, first, weights, mixed, False)
-        for j in range(min(RUN, x.width - first)):
-            for c in range(0, half, LANES):
-                place, count = (row * x.width + first + j) * half, half - c
-                gate, slope = gelu(load_first(mixed + (2 * j * half + c), count))
-                value = load_first(mixed + ((2 * j + 1) * half + c), count)
-                if given(dy):
-                    grad = load_first(dy + (place + c), count)
-                    store_first(out + (2 * place + c), count, grad * value * slope)
-                    store_first(out + (2 * place + half + c), count, grad * gate)
-                else:
-                    store_first(out + (place + c), count, gate * value)
+        place, pixels = (row * x.width + first) * half, min(RUN, x.width - first)
+        convolve(x, row, first, pixels, weights, mixed, False)
+        if given(dy):
+            _gate_backward(mixed, dy + place, out + 2 * place, pixels, half)
+        else:
+            gate(mixed, out + place, pixels, half)
 
 
 @inline
@@ -209,16 +226,14 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Padding, gated: bool
 def _why_not(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
 ) -> str | None:
-    if reason := why_not_float32(x, weight, bias):
-        return reason
-    fits = (
-        padding.size == padding.padded
-        and weight.shape == (*x.shape[3:], 1, 3, 3)
-        and x.ndim == 4
-        and (bias is None or bias.shape == x.shape[3:])
-        and not (gated and x.shape[3] % 2)
-    )
-    return None if fits else "it takes a 3×3 kernel for each channel, without padding"
+    if padding.size != padding.padded or x.ndim != 4 or (gated and x.shape[3] % 2):
+        return "the channels are padded, or don't pair up"
+    return why_not_taps(x, weight, bias, x.shape[3])
+
+
+def why_not_taps(x: Tensor, weight: Tensor, bias: Tensor | None, channels: int) -> str | None:
+    fits = weight.shape == (channels, 1, 3, 3) and (bias is None or bias.shape == (channels,))
+    return why_not_float32(x, weight, bias) if fits else "it takes a 3×3 kernel for each channel"
 
 
 depthwise_conv = FastPath(_run, _why_not)

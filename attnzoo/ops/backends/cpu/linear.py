@@ -16,10 +16,10 @@ from .linear_kernels import Layer
 from .product import PANEL, STRIP
 from .simd import LANES, whole_vectors
 
-_NO_LAYER = Layer(0, 0, False, 0.0, None, None, None, None)
+NO_LAYER = Layer(0, 0, False, 0.0, None, None, None, None)
 
 
-def _layer(
+def packed_layer(
     gelu: bool,
     eps: float,
     gain: Tensor | None,
@@ -36,10 +36,15 @@ def _layer(
     return Layer(inputs, outputs, gelu, eps, dense(gain), dense(shift), panels, dense(bias))
 
 
-def _run(x: Tensor, residual: Tensor | None, first: Layer, second: Layer = _NO_LAYER) -> Tensor:
+def layer_scratch(*layers: Layer) -> tuple[Scratch, Scratch]:
+    """What `apply_layer` needs for any of these."""
+    widest = whole_vectors(max(layer.inputs for layer in layers))
+    return Scratch(STRIP * widest), Scratch(STRIP * PANEL)
+
+
+def _run(x: Tensor, residual: Tensor | None, first: Layer, second: Layer = NO_LAYER) -> Tensor:
     y, rows = new(x, *x.shape[:-1], second.outputs or first.outputs), x.numel() // first.inputs
-    widths = (whole_vectors(max(first.inputs, second.inputs)), second.inputs, PANEL)
-    scratch = tuple(Scratch(STRIP * width) for width in widths)
+    scratch = (Scratch(STRIP * second.inputs), *layer_scratch(first, second))
     tasks = -(-rows // STRIP)
     kernels.forward(tasks, first, second, x.contiguous(), dense(residual), y, rows, scratch)
     return y
@@ -54,14 +59,14 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, *parameters)
         ctx.settings = gelu, eps
-        return _run(x, residual, _layer(gelu, eps, *parameters))
+        return _run(x, residual, packed_layer(gelu, eps, *parameters))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, shift, weight, bias = ctx.saved_tensors
         gelu, eps = ctx.settings
-        layer = _layer(gelu, eps, gain, shift, weight, bias, backward=True)
+        layer = packed_layer(gelu, eps, gain, shift, weight, bias, backward=True)
         rows, padded = x.numel() // layer.inputs, whole_vectors(layer.inputs)
         tasks = share_count(-(-rows // STRIP), 16)
         dx, dnorm = new(x, *x.shape), x.new_zeros(tasks, 2, padded)
@@ -81,7 +86,7 @@ class _Linear(torch.autograd.Function):
 
 
 def layer_parameters(norm: Any, linear: Any) -> tuple[Any, ...]:
-    """`_layer`'s arguments from `eps` on."""
+    """`packed_layer`'s arguments from `eps` on."""
     normalise = (0.0, None, None) if norm is None else (float(norm.eps), norm.weight, norm.bias)
     return *normalise, linear.weight, linear.bias
 
@@ -135,8 +140,8 @@ def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, *_: Any) -> Tensor:
     return _run(
         x,
         x,
-        _layer(False, *layer_parameters(norm, fc1)),
-        _layer(True, *layer_parameters(None, fc2)),
+        packed_layer(False, *layer_parameters(norm, fc1)),
+        packed_layer(True, *layer_parameters(None, fc2)),
     )
 
 

@@ -64,18 +64,19 @@ def pack(task, arguments):
 @Kernel
 def forward(task, arguments):
     """y = residual + second(first(x)), where a `second` without outputs is left out."""
-    first, second, x, residual, y, rows, (a, hidden, sums) = arguments[0]
+    first, second, x, residual, y, rows, (hidden, a, sums) = arguments[0]
     start, count = task * STRIP, min(STRIP, rows - task * STRIP)
     x, last = x + start * first.inputs, first
     if second.outputs:
-        _apply(first, x, hidden, hidden, False, count, a, sums)
+        apply_layer(first, x, hidden, hidden, False, count, a, sums)
         x, last = hidden, second
     place = start * last.outputs
-    _apply(last, x, y + place, residual + place, given(residual), count, a, sums)
+    apply_layer(last, x, y + place, residual + place, given(residual), count, a, sums)
 
 
 @function
-def _apply(layer, x, y, residual, add, rows, a, sums):
+def apply_layer(layer, x, y, residual, add, rows, a, sums):
+    """Fills at most STRIP dense rows of `y`. `residual` counts only with `add`."""
     source = (x, layer.inputs, 1)
     if layer.gelu or given(layer.gain):
         activate(layer, x, a, rows)

@@ -58,7 +58,7 @@ def _forward(row, arguments):
     offsets = offsets + 2 * row * x.width
     for j in range(x.width):
         if j % RUN == 0:
-            convolve(x, row, j, weights, mixed, False)
+            convolve(x, row, j, min(RUN, x.width - j), weights, mixed, False)
         dy = dx = splat(y, 0)
         for c in range(0, size, LANES):
             value = load_first(mixed + (j % RUN * size + c), size - c)
