@@ -13,7 +13,6 @@ from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops.depthwise import gated_mlp
 from attnzoo.ops.linear import mlp
 from attnzoo.ops.padding import aligned
-from attnzoo.ops.precision import wide_dtype
 from attnzoo.registry import Spec
 from attnzoo.seeding import seeded
 
@@ -45,19 +44,6 @@ class GatedFeedForward(nn.Module):
     def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
         padding = aligned(self.hidden, x)
         return gated_mlp(x, norm, self.fc1, self.depthwise, self.fc2, self.dim, padding)
-
-
-class BiasFreeNorm(nn.Module):
-    """The norm of Restormer's denoisers: divides by the standard deviation, keeping the mean."""
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(dim))
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.to(wide_dtype(x))
-        variance = (wide - wide.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
-        return (wide * (variance + 1e-5).rsqrt() * self.weight).to(x.dtype)
 
 
 class Layer(nn.Module):

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive, switch
 from attnzoo.ops.conv import Output, convolve
+from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import BiasFreeNorm, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
+from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
 
 
 class Restormer(Restorer):

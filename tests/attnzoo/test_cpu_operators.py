@@ -13,6 +13,8 @@ from attnzoo.ops import depthwise, linear
 from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.backends import cpu
 from attnzoo.ops.backends.cpu import rolling
+from attnzoo.ops.group import group_attention
+from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.ops.padding import Padding
 
 WHOLE = Padding(1, 1)
@@ -84,6 +86,12 @@ def test_linear_add(rows, inputs, outputs, gelu, residual):
     x = torch.randn(outputs, rows).T if residual else None
     hidden = 3 * torch.randn(inputs, rows).T
     check(linear.linear_add, hidden, WHOLE, gelu, trained(nn.Linear(inputs, outputs)), x)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), WIDTHS[1:])
+def test_norm_linear_with_a_norm_that_keeps_the_mean(rows, inputs, outputs):
+    layers = map(trained, (BiasFreeNorm(inputs), nn.Linear(inputs, outputs)))
+    check(linear.norm_linear, torch.randn(rows, inputs) + 3, *layers, inputs, WHOLE)
 
 
 def test_frozen_weights_still_pass_gradients_on():
@@ -196,6 +204,14 @@ def test_pooled_attention(shape, grid, blend):
 def test_channel_attention(shape):
     q, k, v = (sliced(*shape) for _ in "qkv")
     check(ops.channel_attention, q, k, v, 3 * torch.randn(shape[3]), shape[4])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 2), (2, 3, 9, 2, 10), (1, 70, 4, 1, 17)])
+@pytest.mark.parametrize(("count", "window"), [(8, 7), (8, 1), (4, 3)])
+def test_group_attention(shape, count, window):
+    q, k, v = (sliced(*shape[:3], count, *shape[3:]) for _ in "qkv")
+    biases = torch.randn(count, count, shape[3], 2 * window - 1, 2 * window - 1)
+    check(group_attention, q, k, v, biases, 0.3)
 
 
 @pytest.mark.parametrize("shape", MAPS)

@@ -5,6 +5,7 @@ import torch
 from .attention import box_attention
 from .channel import channel_attention
 from .depthwise import depthwise_conv
+from .group import group_attention
 from .linear import linear_add, mlp, norm_linear
 from .pooled import average_pool, dense_attention, pooled_attention
 from .resample import resample
@@ -19,6 +20,7 @@ __all__ = [
     "dense_attention",
     "depthwise_conv",
     "gated_mlp",
+    "group_attention",
     "linear_add",
     "linear_depthwise",
     "mlp",

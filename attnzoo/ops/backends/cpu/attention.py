@@ -1,36 +1,35 @@
-"""`box_attention`: prepares what the attention kernels need, and launches them."""
+"""Prepares what the attention kernels need, and launches them, for a box or any other tiling."""
+
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...box import Box
 from ...dispatch import FastPath
 from ...precision import wide_dtype
-from ..custom_op import box_operator
+from ..custom_op import box_operator, dense_heads
+from ..eager import first_order
 from . import attention_kernels as kernels
-from .launch import Scratch, on_huge_pages, strided, sum_in_order
+from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
 from .simd import LANES, whole_vectors
-from .tiling import TILE, Tiling, box_tiling
+from .tiling import Tiling, box_tiling
 
 CACHED = 2**21  # bytes of queries, below which a prefetch costs more than it saves
 
 
-def make_job(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, tiling: Tiling
+def _job(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
 ) -> kernels.Job:
     """All but the bands. Half precision is widened here."""
     dtype, (heads, size) = wide_dtype(q), q.shape[3:]
     padded, (band_rows, rows, columns) = whole_vectors(size), tiling.most_keys
     if bias is None:
-        side, by_lane = 0, q.new_zeros(LANES, dtype=dtype)
+        index, by_lane = tiling.bias_index[:0, :0], q.new_zeros(LANES, dtype=dtype)
     else:
-        table = F.pad(bias.to(dtype), (TILE - 1,) * 4)
-        by_lane = table.unfold(1, TILE, 1).unfold(2, TILE, 1).contiguous()
-        side = by_lane.shape[1]
+        index = tiling.bias_index
+        by_lane = bias.to(dtype).flatten(1).gather(1, index.view(1, -1).expand(heads, -1))
     strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
-    # Narrow heads come into the cache with their neighbours, and a small map is there already.
-    lead = box.window // 2 + TILE if box.sliding else box.window
     return kernels.Job(
         q=strided(q.to(dtype)),
         k=strided(k.to(dtype)),
@@ -43,12 +42,13 @@ def make_job(
         heads=heads,
         size=size,
         padded=padded,
-        window=box.window,
-        dilation=box.dilation,
-        lead=lead if size >= LANES and q.nbytes > CACHED else 0,
+        dilation=tiling.dilation,
+        # Narrow heads come into the cache with their neighbours, and a small map is there already.
+        lead=tiling.lead if size >= LANES and q.nbytes > CACHED else 0,
         scale=float(scale),
         bias=by_lane,
-        side=side,
+        side=index.shape[1],
+        bias_size=index.numel(),
         keys=strip,
         values=strip,
         queries=tile,
@@ -63,7 +63,7 @@ def _per_query(x: Tensor) -> tuple[object, ...]:
     return x, *x.permute(0, 2, 3, 1).stride()
 
 
-def attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
+def _attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
     totals = torch.empty_like(lse)
     job = job._replace(bands=bands, band_count=len(bands))
     tasks = len(out) * len(bands) * job.heads
@@ -71,22 +71,56 @@ def attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
     lse += totals.log_()
 
 
-def differentiate(
-    job: kernels.Job, tiling: Tiling, dout: Tensor, dlse: Tensor | None, *grads: Tensor
-) -> Tensor:
-    """Fills dq and adds to dk and dv. Returns the gradient of the padded bias."""
+def _differentiate(
+    job: kernels.Job,
+    tiling: Tiling,
+    bias: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
+    *grads: Tensor,
+) -> Tensor | None:
+    """Fills dq and adds to dk and dv. Returns the gradient of the bias."""
     batch, height, width, heads, _ = dout.shape
     dlse = dout.new_zeros(()).expand(batch, heads, height, width) if dlse is None else dlse
-    given, side = (strided(dout), _per_query(dlse)), job.side + TILE - 1
-    by_lane = Scratch(job.side**2 * LANES, dout.dtype)
-    scratch = (job.keys, job.values, job.queries, job.weights, by_lane)
-    dbias = dout.new_zeros(heads, side, side)
+    maps = (strided(dout), _per_query(dlse)), tuple(map(strided, grads))
+    scratch = (job.keys, job.values, job.queries, job.weights, Scratch(job.bias_size, dout.dtype))
+    entries = 0 if bias is None else bias[0].numel()
+    dbias = dout.new_zeros(heads, entries)
     for bands in tiling.rounds:
-        tables = dout.new_zeros(batch * len(bands), heads, side, side)
+        tables = dout.new_zeros(batch * len(bands), heads, entries)
         job = job._replace(bands=bands, band_count=len(bands))
-        kernels.backward(len(tables) * heads, job, given, (*map(strided, grads), tables), scratch)
-        dbias += sum_in_order(tables, side)
-    return dbias
+        tasks = len(tables) * heads
+        kernels.backward(tasks, job, *maps, (tables, entries, tiling.bias_index), scratch)
+        dbias += sum_in_order(tables, entries)
+    return None if bias is None else dbias.view(bias.shape)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.scale, ctx.tiling = scale, tiling
+        out, lse = new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
+        _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse)
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias = ctx.saved_tensors
+        grads = new(q, *q.shape), new(k, *k.shape).zero_(), new(v, *v.shape).zero_()
+        job = _job(q, k, v, bias, ctx.scale, ctx.tiling)
+        dbias = _differentiate(job, ctx.tiling, bias, dense_heads(dout), None, *grads)
+        return *grads, dbias, None, None
+
+
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+) -> Tensor:
+    """Each query attends to the keys that `tiling` gives it, in float32."""
+    return _Attention.apply(*map(dense_heads, (q, k, v)), bias, scale, tiling)
 
 
 def _box_forward(
@@ -99,9 +133,9 @@ def _box_forward(
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype)
+    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype, bias is not None)
     wide = on_huge_pages(out).to(lse.dtype)
-    attend(make_job(q, k, v, bias, box, scale, tiling), tiling.bands, wide, lse)
+    _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, wide, lse)
     out.copy_(wide)
 
 
@@ -118,14 +152,11 @@ def _box_backward(
     dlse: Tensor | None,
     dqkv: Tensor,
 ) -> Tensor | None:
-    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype)
-    job, wide = (
-        make_job(q, k, v, bias, box, scale, tiling),
-        on_huge_pages(dqkv).zero_().to(lse.dtype),
-    )
-    dbias = differentiate(job, tiling, dout.to(lse.dtype), dlse, *wide.unbind(3))
+    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype, bias is not None)
+    job, wide = _job(q, k, v, bias, scale, tiling), on_huge_pages(dqkv).zero_().to(lse.dtype)
+    dbias = _differentiate(job, tiling, bias, dout.to(lse.dtype), dlse, *wide.unbind(3))
     dqkv.copy_(wide)
-    return None if bias is None else F.pad(dbias, (1 - TILE,) * 4)
+    return dbias
 
 
 box_attention = FastPath(box_operator("cpu", _box_forward, _box_backward))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .elementary import exp
 from .launch import Kernel
-from .patches import fold_bias, gather, prefetch_rows, read_lanes, scatter, write_lanes
+from .patches import gather, prefetch_rows, read_lanes, scatter, write_lanes
 from .product import multiply
 from .simd import (
     LANES,
@@ -44,12 +44,12 @@ class Job(NamedTuple):
     heads: int
     size: int  # of a head
     padded: int  # `size` in whole vectors
-    window: int
     dilation: int
     lead: int  # how many columns after its queries a tile prefetches keys, or 0 for no prefetch
     scale: Any
-    bias: Any  # (heads, side, side, LANES): for each place of a tile's first query, all its lanes
+    bias: Any  # (heads, rows, side, LANES): for each place of a tile's first query, all its lanes
     side: int  # 0 without a bias, when `bias` is one vector of zeros
+    bias_size: int  # of one head
     keys: Any  # the strip: (keys, padded)
     values: Any
     queries: Any  # the tile: (LANES, padded)
@@ -79,11 +79,11 @@ def forward(task, arguments):
 @Kernel
 def backward(task, arguments):
     """Adds to `dk` and `dv`, and to the task's own table in `dbias`."""
-    job, (dout, dlse), (dq, dk, dv, dbias), scratch = arguments[0]
+    job, (dout, dlse), (dq, dk, dv), (dbias, entries, bias_index), scratch = arguments[0]
     dkeys, dvalues, dtile, dlogits, dtable = scratch
     image, head, first, end, band = task_place(job, task)
     size, padded = job.size, job.padded
-    fill(dtable, job.side**2 * LANES, 0)
+    fill(dtable, job.bias_size, 0)
     fill(dkeys, band[1] * job.widest * padded, 0)
     fill(dvalues, band[1] * job.widest * padded, 0)
     for column in range(job.columns.tile_count):
@@ -119,7 +119,8 @@ def backward(task, arguments):
             )
             _mix(job, job.keys + start, dlogits, count, splat(share, 1), dq, at)
         flush_strip(job, image, head, band, column, (dk, dv), (dkeys, dvalues))
-    fold_bias(dbias + task * (job.side + TILE - 1) ** 2, dtable, job.side)
+    for i in range(job.bias_size):
+        dbias[task * entries + bias_index[i]] += dtable[i]
 
 
 @inline
@@ -132,9 +133,9 @@ def _bias_place(job, y, x, i, j):
 def _softmax(job, at, y, x, start, count, ahead):
     """Leaves e^(logit - peak) in `job.weights`, and returns the peak and the weights' total."""
     _compare(job, job.q, at, job.queries, job.keys + start, count, job.weights)
-    bias, peak = job.bias + at[1] * job.side**2 * LANES, splat(job.bias, -math.inf)
+    bias, peak = job.bias + at[1] * job.bias_size, splat(job.bias, -math.inf)
     for i in range(y.keys[1]):
-        row, mask = job.weights + i * x.keys[1] * LANES, hidden_lanes(y, i, job.window)
+        row, mask = job.weights + i * x.keys[1] * LANES, hidden_lanes(y, i, job.rows.window)
         for j in range(x.keys[1]):
             key = row + slot_of(x, j) * LANES
             logit = load(key) * job.scale + load(bias + _bias_place(job, y, x, i, j))

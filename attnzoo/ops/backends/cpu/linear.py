@@ -7,21 +7,21 @@ from torch import Tensor, nn
 
 from ...dispatch import FastPath
 from ...linear import is_plain
+from ...norm import BiasFreeNorm
 from ...padding import Padding
 from ..eager import dense, first_order
 from . import linear_kernels as kernels
 from .accepts import why_not_float32
 from .launch import Scratch, new, share_count, sum_in_order
-from .linear_kernels import Layer
+from .linear_kernels import Before, Layer
 from .product import PANEL, STRIP
 from .simd import LANES, whole_vectors
 
-NO_LAYER = Layer(0, 0, False, 0.0, None, None, None, None)
+NO_LAYER = Layer(0, 0, Before(), None, None, None, None)
 
 
 def packed_layer(
-    gelu: bool,
-    eps: float,
+    before: Before,
     gain: Tensor | None,
     shift: Tensor | None,
     weight: Tensor,
@@ -33,7 +33,7 @@ def packed_layer(
     panels = weight.new_empty(-(-columns // PANEL), whole_vectors(depth), PANEL)
     square = Scratch(LANES * LANES)
     kernels.pack(len(panels), weight.contiguous(), depth, columns, not backward, panels, square)
-    return Layer(inputs, outputs, gelu, eps, dense(gain), dense(shift), panels, dense(bias))
+    return Layer(inputs, outputs, before, dense(gain), dense(shift), panels, dense(bias))
 
 
 def layer_scratch(*layers: Layer) -> tuple[Scratch, Scratch]:
@@ -55,27 +55,26 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, gelu: bool, eps: float, *parameters: Any
+        ctx: Any, x: Tensor, residual: Tensor | None, before: Before, *parameters: Any
     ) -> Tensor:
         ctx.save_for_backward(x, *parameters)
-        ctx.settings = gelu, eps
-        return _run(x, residual, packed_layer(gelu, eps, *parameters))
+        ctx.before = before
+        return _run(x, residual, packed_layer(before, *parameters))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, shift, weight, bias = ctx.saved_tensors
-        gelu, eps = ctx.settings
-        layer = packed_layer(gelu, eps, gain, shift, weight, bias, backward=True)
+        layer = packed_layer(ctx.before, gain, shift, weight, bias, backward=True)
         rows, padded = x.numel() // layer.inputs, whole_vectors(layer.inputs)
         tasks = share_count(-(-rows // STRIP), 16)
         dx, dnorm = new(x, *x.shape), x.new_zeros(tasks, 2, padded)
         dbias = x.new_zeros(tasks, whole_vectors(layer.outputs))
-        dweight = new(x, tasks, layer.outputs, padded).zero_() if ctx.needs_input_grad[6] else None
+        dweight = new(x, tasks, layer.outputs, padded).zero_() if ctx.needs_input_grad[5] else None
         grads, scratch = (dx, dweight, dbias, dnorm), (Scratch(STRIP * padded),) * 2
         kernels.backward(tasks, layer, x.contiguous(), dy.contiguous(), rows, tasks, grads, scratch)
         found = (
-            *(dx, dy, None, None),
+            *(dx, dy, None),
             *sum_in_order(dnorm, layer.inputs),
             None if dweight is None else sum_in_order(dweight, layer.inputs),
             sum_in_order(dbias, layer.outputs),
@@ -85,16 +84,20 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def layer_parameters(norm: Any, linear: Any) -> tuple[Any, ...]:
-    """`packed_layer`'s arguments from `eps` on."""
-    normalise = (0.0, None, None) if norm is None else (float(norm.eps), norm.weight, norm.bias)
-    return *normalise, linear.weight, linear.bias
+def layer_parameters(norm: Any, linear: Any, gelu: bool = False) -> tuple[Any, ...]:
+    """The arguments of `packed_layer`."""
+    if norm is None:
+        return Before(gelu), None, None, linear.weight, linear.bias
+    centres = isinstance(norm, nn.LayerNorm)
+    before = Before(gelu, float(norm.eps), centres)
+    return before, norm.weight, norm.bias if centres else None, linear.weight, linear.bias
 
 
 def why_not_layer(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> str | None:
     """For a layer that takes `size` channels. What doesn't fit is the definition's to report."""
-    if not (is_plain(linear, nn.Linear) and (norm is None or is_plain(norm, nn.LayerNorm))):
-        return "it reads the weights of only a plain Linear and LayerNorm"
+    known = norm is None or is_plain(norm, nn.LayerNorm) or is_plain(norm, BiasFreeNorm)
+    if not (known and is_plain(linear, nn.Linear)):
+        return "it reads the weights of only a plain Linear and norm"
     _, gain, shift, weight, bias = layer_parameters(norm, linear)
     if reason := why_not_float32(x, gain, shift, weight, bias):
         return reason
@@ -109,7 +112,7 @@ def why_not_layer(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding
 
 
 def _norm_linear(x: Tensor, norm: Any, linear: Any, *_: Any) -> tuple[Tensor, Tensor]:
-    return _Linear.apply(x, None, False, *layer_parameters(norm, linear)), x
+    return _Linear.apply(x, None, *layer_parameters(norm, linear)), x
 
 
 def _why_not_norm_linear(
@@ -121,7 +124,7 @@ def _why_not_norm_linear(
 
 
 def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Any, x: Tensor | None) -> Tensor:
-    return _Linear.apply(hidden, x, gelu, *layer_parameters(None, linear))
+    return _Linear.apply(hidden, x, *layer_parameters(None, linear, gelu))
 
 
 def _why_not_linear_add(
@@ -137,12 +140,8 @@ def _why_not_linear_add(
 
 def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, *_: Any) -> Tensor:
     """The hidden layer never leaves the cache."""
-    return _run(
-        x,
-        x,
-        packed_layer(False, *layer_parameters(norm, fc1)),
-        packed_layer(True, *layer_parameters(None, fc2)),
-    )
+    layers = layer_parameters(norm, fc1), layer_parameters(None, fc2, gelu=True)
+    return _run(x, x, *(packed_layer(*layer) for layer in layers))
 
 
 def _why_not_mlp(

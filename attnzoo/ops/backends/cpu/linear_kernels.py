@@ -25,13 +25,20 @@ from .simd import (
 )
 
 
+class Before(NamedTuple):
+    """The settings of what comes before the product."""
+
+    gelu: bool = False
+    eps: float = 0.0
+    centres: bool = True  # whether the norm subtracts the mean
+
+
 class Layer(NamedTuple):
     """y = linear(a), where a is x itself, norm(x) or gelu(x). Any tensor may be None."""
 
     inputs: int
     outputs: int
-    gelu: bool
-    eps: float
+    before: Before
     gain: Any  # the norm's weight, or None without a norm
     shift: Any
     panels: Any  # the weight, packed: transposed for the forward pass, as it is for the backward
@@ -78,7 +85,7 @@ def forward(task, arguments):
 def apply_layer(layer, x, y, residual, add, rows, a, sums):
     """Fills at most STRIP dense rows of `y`. `residual` counts only with `add`."""
     source = (x, layer.inputs, 1)
-    if layer.gelu or given(layer.gain):
+    if layer.before.gelu or given(layer.gain):
         activate(layer, x, a, rows)
         source = (a, whole_vectors(layer.inputs), 1)
     for column in range(0, layer.outputs, PANEL):
@@ -104,9 +111,10 @@ def activate(layer, x, a, rows):
     for row in range(rows):
         source, target = x + row * size, a + row * whole_vectors(size)
         if given(layer.gain):
-            mean, factor = _moments(source, size, layer.eps)
+            mean, factor = _moments(source, size, layer.before.eps)
+            origin = mean if layer.before.centres else splat(x, 0)
             for c in range(0, size, LANES):
-                normal = (load_first(source + c, size - c) - mean) * factor
+                normal = (load_first(source + c, size - c) - origin) * factor
                 gain, shift = (
                     load_first(layer.gain + c, size - c),
                     _optional(layer.shift, c, size - c),
@@ -115,7 +123,7 @@ def activate(layer, x, a, rows):
         else:
             for c in range(0, size, LANES):
                 value = load_first(source + c, size - c)
-                store(target + c, gelu(value)[0] if layer.gelu else value)
+                store(target + c, gelu(value)[0] if layer.before.gelu else value)
 
 
 @inline
@@ -167,7 +175,7 @@ def backward(task, arguments):
                 continue
             for c in range(0, inputs, LANES):
                 value = load(da + (row * padded + c))
-                if layer.gelu:
+                if layer.before.gelu:
                     value *= gelu(load_first(x + (place + c), inputs - c))[1]
                 store_first(dx + (place + c), inputs - c, value)
 
@@ -176,16 +184,18 @@ def backward(task, arguments):
 def _norm_backward(layer, x, da, dx, dnorm):
     """One row. `dnorm` holds the gain's gradient, then the shift's."""
     size = layer.inputs
-    mean, factor = _moments(x, size, layer.eps)
+    mean, factor = _moments(x, size, layer.before.eps)
     total = along = splat(x, 0)
+    origin = mean if layer.before.centres else splat(x, 0)
     for c in range(0, size, LANES):
-        normal, grad = (load_first(x + c, size - c) - mean) * factor, load(da + c)
+        normal, grad = (load_first(x + c, size - c) - origin) * factor, load(da + c)
         add_to(dnorm + c, grad * normal)
         add_to(dnorm + (whole_vectors(size) + c), grad)
         grad *= load_first(layer.gain + c, size - c)
         store(da + c, grad)
         total, along = total + grad, along + grad * normal
-    level, slope = splat(x, lane_sum(total) * (1 / size)), splat(x, lane_sum(along) * (1 / size))
+    level = splat(x, lane_sum(total) * (layer.before.centres / size))
+    slope = splat(x, lane_sum(along) * (1 / size))
     for c in range(0, size, LANES):
         normal = (load_first(x + c, size - c) - mean) * factor
         store_first(dx + c, size - c, (load(da + c) - level - normal * slope) * factor)

@@ -73,13 +73,3 @@ def write_lanes(target, at, vector, spare):
     for i in range(at[2][1]):
         for j in range(at[3][1]):
             corner[i * down + j * across] = spare[i * TILE + j]
-
-
-@function
-def fold_bias(table, by_lane, side):
-    """Sums (side, side, LANES) into a square that is TILE - 1 larger, each lane at its offset."""
-    for y in range(side):
-        for lane in range(LANES):
-            row = table + ((y + lane // TILE) * (side + TILE - 1) + lane % TILE)
-            for x in range(side):
-                row[x] += by_lane[(y * side + x) * LANES + lane]

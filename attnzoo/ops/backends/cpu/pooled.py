@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...box import Box
 from ...dispatch import FastPath
-from ..custom_op import dense_heads
 from ..eager import first_order
 from .accepts import why_not_float32
-from .attention import attend, differentiate, make_job
+from .attention import tiled_attention
 from .depthwise import image, pixel
 from .launch import Kernel, new
 from .simd import LANES, inline, load_first, splat, store_first
@@ -19,27 +17,8 @@ from .tiling import dense_tiling
 MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        ctx.tiling = dense_tiling(q.shape[1:3], k.shape[1:3])
-        ctx.settings = (None, Box(max(k.shape[1:3]), False), scale, ctx.tiling)
-        out, lse = new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
-        attend(make_job(q, k, v, *ctx.settings), ctx.tiling.bands, out, lse)
-        return out
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
-        grads = new(q, *q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        differentiate(make_job(q, k, v, *ctx.settings), ctx.tiling, dense_heads(dout), None, *grads)
-        return *grads, None
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return _Attention.apply(*map(dense_heads, (q, k, v)), scale)
+    return tiled_attention(q, k, v, None, scale, dense_tiling(q.shape[1:3], k.shape[1:3]))
 
 
 def _why_not_attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:

@@ -63,8 +63,8 @@ def _grid(x: Tensor) -> tuple[int, int]:
 
 
 def _run(x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any) -> Tensor:
-    first = packed_layer(False, *layer_parameters(norm, fc1))
-    second = NO_LAYER if fc2 is None else packed_layer(False, *layer_parameters(None, fc2))
+    first = packed_layer(*layer_parameters(norm, fc1))
+    second = NO_LAYER if fc2 is None else packed_layer(*layer_parameters(None, fc2))
     (batch, height, width), (down, across) = x.shape[:3], _grid(x)
     y = new(x, batch, height, width, second.outputs or first.outputs)
     sizes = (3 * (COLUMNS + 2) * first.outputs, RUN * first.outputs, COLUMNS * second.inputs)

@@ -72,7 +72,7 @@ def keys_in_strip(job, band, y, x):
 def load_strip(job, image, head, band, column):
     x = tile_at(job.columns, column)
     for j in range(x.keys[1]):
-        store(job.masks + j * LANES, hidden_lanes(x, j, job.window))
+        store(job.masks + j * LANES, hidden_lanes(x, j, job.columns.window))
     j = _kept(job, column)
     while j < x.keys[1]:
         at, slot, count = _key_columns(job, image, head, band, x, j, x.keys[1])

@@ -19,6 +19,7 @@ class Axis(NamedTuple):
     # (tiles, 6): the runs of queries and of keys, their firsts' bias index, the first key's slot
     tiles: Tensor
     starts: Tensor  # (tiles, LANES): which of the tile's keys is the first that each lane sees
+    window: int  # how many keys a lane sees
 
 
 class Tiling(NamedTuple):
@@ -27,10 +28,13 @@ class Tiling(NamedTuple):
     bands: Tensor  # (bands, 2): ranges of row tiles
     rounds: list[Tensor]  # sets of bands that share no key, so each can add to dk and dv at once
     most_keys: tuple[int, int, int]  # rows in a band, rows in a tile, columns in a tile
+    bias_index: Tensor  # (rows, columns, LANES): each lane's entry, by the first lane's place
+    dilation: int
+    lead: int  # how many columns after its queries a tile may prefetch keys
 
 
 @lru_cache(64)
-def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype) -> Tiling:
+def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype, biased: bool) -> Tiling:
     rows, columns = (
         [_box_tiles(box, length, grid) for grid in range(min(box.dilation, length))]
         for length in (height, width)
@@ -47,7 +51,7 @@ def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype) -> Tiling:
         first += len(tiles)
         bands += list(zip(edges, [*edges[1:], first], strict=True))
     rounds = [bands[::2], bands[1::2]] if box.sliding else [bands]
-    return _tiling(rows, columns, bands, rounds, box.dilation, dtype)
+    return _tiling(rows, columns, bands, rounds, box, dtype, biased)
 
 
 def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
@@ -82,7 +86,9 @@ def dense_tiling(queries: torch.Size, keys: torch.Size) -> Tiling:
     rows, columns = map(tiles, queries, keys)
     count, step = len(rows[0][0]), BAND // TILE // 2
     bands = [(first, min(first + step, count)) for first in range(0, count, step)]
-    return _tiling(rows, columns, bands, [[(0, count)]], 1, torch.float32)
+    return _tiling(
+        rows, columns, bands, [[(0, count)]], Box(max(keys), False), torch.float32, False
+    )
 
 
 def _tiling(
@@ -90,17 +96,29 @@ def _tiling(
     columns: list[tuple[Tensor, Tensor]],
     bands: list[tuple[int, int]],
     rounds: list[list[tuple[int, int]]],
-    dilation: int,
+    box: Box,
     dtype: torch.dtype,
+    biased: bool,
 ) -> Tiling:
     (ys, y_starts), (xs, x_starts) = (map(torch.cat, zip(*a, strict=True)) for a in (rows, columns))
     ranges, *sets = (torch.tensor(x, device="cpu") for x in (bands, *rounds) if x)
     first, end = ranges.T
-    band_rows = (ys[end - 1, 2] - ys[first, 2]) // dilation + ys[end - 1, 3]
+    band_rows = (ys[end - 1, 2] - ys[first, 2]) // box.dilation + ys[end - 1, 3]
     return Tiling(
-        Axis(len(ys), ys, y_starts.repeat_interleave(TILE, 1).to(dtype)),
-        Axis(len(xs), xs, x_starts.repeat(1, TILE).to(dtype)),
+        Axis(len(ys), ys, y_starts.repeat_interleave(TILE, 1).to(dtype), box.window),
+        Axis(len(xs), xs, x_starts.repeat(1, TILE).to(dtype), box.window),
         ranges,
         sets,
         (int(band_rows.max()), int(ys[:, 3].max()), int(xs[:, 3].max())),
+        _bias_index(2 * box.window - 1 if biased else 1),
+        box.dilation,
+        box.window // 2 + TILE if box.sliding else box.window,
     )
+
+
+@lru_cache(8)
+def _bias_index(side: int) -> Tensor:
+    """A lane that sees nothing may read any entry."""
+    places, lanes = (torch.arange(n, device="cpu") for n in (side + TILE - 1, TILE))
+    along = (places[:, None] + lanes - (TILE - 1)).clamp(0, side - 1)
+    return (along[:, None, :, None] * side + along[:, None]).flatten(2)

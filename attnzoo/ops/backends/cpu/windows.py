@@ -150,8 +150,8 @@ def _by_key_column(bias: Tensor, columns: int) -> Tensor:
 
 
 def _layer(norm: Any, linear: Any) -> Layer:
-    eps, *tensors = layer_parameters(norm, linear)
-    return Layer(*linear.weight.shape[::-1], False, eps, *map(dense, tensors))
+    before, *tensors = layer_parameters(norm, linear)
+    return Layer(*linear.weight.shape[::-1], before, *map(dense, tensors))
 
 
 def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, heads: int, *rest: Any) -> Tensor:
