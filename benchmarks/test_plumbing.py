@@ -12,7 +12,7 @@ from skimage import data, metrics
 
 from restorers.data.images import read_image
 from restorers.data.resize import downscale
-from restorers.evaluation.metrics import psnr, ssim
+from restorers.evaluation.metrics import box_ssim, psnr, ssim
 
 from .cases import ON_GPU, Case, shape_of
 from .targets import OURS
@@ -35,6 +35,10 @@ WORKS = {
     "SSIM": {
         OURS: lambda file, *pair: ssim(*pair),
         "scikit-image": lambda file, *pair: metrics.structural_similarity(*pair, **GAUSSIAN),
+    },
+    "flat SSIM": {
+        OURS: lambda file, *pair: box_ssim(*pair),
+        "scikit-image": lambda file, *pair: metrics.structural_similarity(*pair, channel_axis=2),
     },
 }
 COMMANDS = {

@@ -4,11 +4,11 @@ import math
 
 import cv2
 import numpy as np
-from skimage.metrics import structural_similarity
 
 PEAK = 255.0
 SSIM_WINDOW = 11
 _SSIM_SIGMA = 1.5
+_BOX = 7
 
 
 def luma(image: np.ndarray) -> np.ndarray:
@@ -24,24 +24,12 @@ def psnr(image: np.ndarray, reference: np.ndarray) -> float:
 
 def ssim(image: np.ndarray, reference: np.ndarray) -> float:
     """Wang et al. 2004: a Gaussian window, at every place where it fits, over all channels."""
-    _check_shapes(image, reference)
-    if min(image.shape[:2]) < SSIM_WINDOW:
-        raise ValueError(f"SSIM needs {SSIM_WINDOW} pixels a side, but got {image.shape[:2]}")
-    x, y = image.astype(np.float64), reference.astype(np.float64)
-    c1, c2 = (0.01 * PEAK) ** 2, (0.03 * PEAK) ** 2
-    mean_x, mean_y = _local_mean(x), _local_mean(y)
-    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
-    covariance = _local_mean(x * y) - product
-    variances = _local_mean(x * x + y * y) - squares
-    similarity = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
-    return float(similarity.mean())
+    return _ssim(image, reference, cv2.getGaussianKernel(SSIM_WINDOW, _SSIM_SIGMA), 1)
 
 
 def box_ssim(image: np.ndarray, reference: np.ndarray) -> float:
-    """scikit-image's default, with a flat 7×7 window, as DPDD and all-in-one papers use."""
-    _check_shapes(image, reference)
-    x, y = image.astype(np.float64), reference.astype(np.float64)
-    return float(structural_similarity(x, y, data_range=PEAK, channel_axis=2))
+    """scikit-image's default, as DPDD and all-in-one papers use: flat, with sample variances."""
+    return _ssim(image, reference, np.full(_BOX, 1 / _BOX), _BOX**2 / (_BOX**2 - 1))
 
 
 def mae(image: np.ndarray, reference: np.ndarray) -> float:
@@ -50,9 +38,23 @@ def mae(image: np.ndarray, reference: np.ndarray) -> float:
     return float(np.abs(np.subtract(image, reference, dtype=np.float64)).mean() / PEAK)
 
 
-def _local_mean(image: np.ndarray) -> np.ndarray:
-    edge = SSIM_WINDOW // 2
-    return cv2.GaussianBlur(image, (SSIM_WINDOW, SSIM_WINDOW), _SSIM_SIGMA)[edge:-edge, edge:-edge]
+def _ssim(image: np.ndarray, reference: np.ndarray, taps: np.ndarray, correction: float) -> float:
+    _check_shapes(image, reference)
+    if min(image.shape[:2]) < len(taps):
+        raise ValueError(f"SSIM needs {len(taps)} pixels a side, but got {image.shape[:2]}")
+    inner = slice(len(taps) // 2, -(len(taps) // 2))
+
+    def local_mean(values: np.ndarray) -> np.ndarray:
+        return cv2.sepFilter2D(values, -1, taps, taps)[inner, inner]
+
+    x, y = image.astype(np.float64), reference.astype(np.float64)
+    c1, c2 = (0.01 * PEAK) ** 2, (0.03 * PEAK) ** 2 / correction
+    mean_x, mean_y = local_mean(x), local_mean(y)
+    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    covariance = local_mean(x * y) - product
+    variances = local_mean(x * x + y * y) - squares
+    similarity = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
+    return float(similarity.mean())
 
 
 def _check_shapes(image: np.ndarray, reference: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import restorers
 from restorers.data.resize import Bicubic
 from restorers.devices import peak_memory
-from restorers.evaluation.metrics import luma, psnr, ssim
+from restorers.evaluation.metrics import box_ssim, luma, psnr, ssim
 from restorers.evaluation.protocol import Protocol
 
 
@@ -29,6 +29,8 @@ def test_metrics_agree_with_scikit_image(seed):
         a, b, channel_axis=2, gaussian_weights=True, use_sample_covariance=False, data_range=255
     )
     assert ssim(a, b) == pytest.approx(theirs, abs=1e-10)
+    flat = structural_similarity(a, b, channel_axis=2)
+    assert box_ssim(a, b) == pytest.approx(flat, abs=1e-10)
     assert psnr(a, b) == pytest.approx(peak_signal_noise_ratio(a, b), abs=1e-10)
     np.testing.assert_allclose(luma(a), rgb2ycbcr(np.broadcast_to(a, (*shape[:2], 3)))[..., :1])
 

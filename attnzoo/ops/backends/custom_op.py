@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ..box import Box
 from ..precision import wide_dtype
-from .eager import first_order
+from .eager import first_order, why_not_eager
 
 
 def box_operator(
@@ -24,14 +24,15 @@ def box_operator(
     `dlse`, laid out likewise, may be None. `dqkv` is (B, H, W, 3, heads, head_dim).
     """
 
-    @torch.library.custom_op(f"attnzoo::{name}_attention", mutates_args=())
-    def attend(
+    def directly(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: list[int], scale: float
     ) -> tuple[Tensor, Tensor]:
         out, lse = _results(q)
         if q.numel():
             forward(*map(dense_heads, (q, k, v)), bias, _box(box), scale, out, lse)
         return out, lse
+
+    attend = torch.library.custom_op(f"attnzoo::{name}_attention", directly, mutates_args=())
 
     @torch.library.custom_op(f"attnzoo::{name}_attention_backward", mutates_args=())
     def gradients(
@@ -70,7 +71,9 @@ def box_operator(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, _: bool
     ) -> tuple[Tensor, Tensor]:
         numbers = [box.window, int(box.sliding), box.shift, box.dilation]
-        out, lse = attend(q, k, v, bias, numbers, scale)
+        # The first call of any custom operator imports the compiler, which takes most of a second.
+        followed = torch.is_grad_enabled() or why_not_eager(q, k, v, bias)
+        out, lse = (attend if followed else directly)(q, k, v, bias, numbers, scale)
         return out, lse.permute(0, 2, 3, 1)
 
     return run
