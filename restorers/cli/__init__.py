@@ -1,11 +1,8 @@
 """The `attnzoo` command. Each command imports torch only once it runs, so `--help` is quick."""
 
-import atexit
-import gc
 import io
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 
@@ -18,11 +15,10 @@ from restorers.cli import (
     evaluating,
     exporting,
     inspecting,
+    process,
     restoring,
     training,
 )
-
-_IMPORT_SECONDS = 3
 
 app = typer.Typer(
     help="Fast, interchangeable attention blocks for image restoration.",
@@ -51,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # not every terminal's encoding has ± and ×
     if arguments is None:  # the process is ours
         arguments = sys.argv[1:]
-        _collect_less()
+        process.collect_less()
+        process.keep_freed_memory()
     try:
         status = app(list(arguments) or ["--help"], prog_name="attnzoo", standalone_mode=False)
     except Exception as error:
@@ -61,15 +58,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print("error:", " ".join(cause.split()), file=sys.stderr)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)
-
-
-def _collect_less() -> None:
-    """Scanning torch's objects, as they are imported and at exit, is a third of a short command."""
-    resume = threading.Timer(_IMPORT_SECONDS, gc.set_threshold, gc.get_threshold())
-    resume.daemon = True
-    gc.set_threshold(0)
-    resume.start()
-    atexit.register(gc.freeze)
 
 
 def _cause(error: Exception) -> str | None:

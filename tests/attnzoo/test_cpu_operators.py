@@ -13,9 +13,11 @@ from attnzoo.ops import depthwise, linear
 from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.backends import cpu
 from attnzoo.ops.backends.cpu import rolling
+from attnzoo.ops.box import Box
 from attnzoo.ops.group import group_attention
 from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.ops.padding import Padding
+from attnzoo.ops.pooling import tea_attention
 
 WHOLE = Padding(1, 1)
 
@@ -198,6 +200,18 @@ def test_pooled_attention(shape, grid, blend):
     keys, values = torch.randn(2, shape[0], *grid, *shape[3:])
     blended = (torch.randn(shape), torch.tensor([0.7, -0.4])) if blend else (None, None)
     check(ops.pooled_attention, sliced(*shape), keys, values, 0.3, *blended)
+
+
+@pytest.mark.parametrize("shape", MAPS)
+@pytest.mark.parametrize(("window", "dilation", "grid"), [(15, 1, 4), (3, 2, 1), (5, 1, 7)])
+@torch.no_grad()
+def test_tea_attention(shape, window, dilation, grid):
+    bias = torch.randn(shape[3], 2 * window - 1, 2 * window - 1) if grid > 1 else None
+    box, alpha = Box(window, True, 0, dilation), torch.tensor([0.7, -0.4])
+    args = (*(sliced(*shape) for _ in "qkv"), bias, box, 0.3, grid, alpha)
+    assert cpu.tea_attention.why_not(*args) is None
+    with use_backend("reference"):
+        assert_matches([cpu.tea_attention.run(*args)], [tea_attention(*in_float64(args))])
 
 
 @pytest.mark.parametrize("shape", MAPS)

@@ -7,7 +7,7 @@ from .channel import channel_attention
 from .depthwise import depthwise_conv
 from .group import group_attention
 from .linear import linear_add, mlp, norm_linear
-from .pooled import average_pool, dense_attention, pooled_attention
+from .pooled import average_pool, dense_attention, pooled_attention, tea_attention
 from .resample import resample
 from .rolling import gated_mlp, linear_depthwise
 from .windows import attention_layer
@@ -27,6 +27,7 @@ __all__ = [
     "norm_linear",
     "pooled_attention",
     "resample",
+    "tea_attention",
 ]
 
 

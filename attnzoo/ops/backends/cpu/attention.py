@@ -63,11 +63,14 @@ def _per_query(x: Tensor) -> tuple[object, ...]:
     return x, *x.permute(0, 2, 3, 1).stride()
 
 
-def _attend(job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor) -> None:
+def _attend(
+    job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor, branch: kernels.Branch | None = None
+) -> None:
+    branch = branch or kernels.Branch(0, 1.0, *[out] * 4)  # unread, but of the right type
     totals = torch.empty_like(lse)
     job = job._replace(bands=bands, band_count=len(bands))
     tasks = len(out) * len(bands) * job.heads
-    kernels.forward(tasks, job, strided(out), _per_query(lse), _per_query(totals))
+    kernels.forward(tasks, job, branch, strided(out), _per_query(lse), _per_query(totals))
     lse += totals.log_()
 
 
@@ -95,6 +98,10 @@ def _differentiate(
     return None if bias is None else dbias.view(bias.shape)
 
 
+def _results(q: Tensor) -> tuple[Tensor, Tensor]:
+    return new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -102,7 +109,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, bias)
         ctx.scale, ctx.tiling = scale, tiling
-        out, lse = new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
+        out, lse = _results(q)
         _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse)
         return out
 
@@ -121,6 +128,27 @@ def tiled_attention(
 ) -> Tensor:
     """Each query attends to the keys that `tiling` gives it, in float32."""
     return _Attention.apply(*map(dense_heads, (q, k, v)), bias, scale, tiling)
+
+
+def with_branch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+    gain: float,
+    keys: Tensor,
+    values: Tensor,
+) -> Tensor:
+    """Box attention times a gain, plus attention to (B, heads, count, size) keys and values."""
+    tiling = box_tiling(box, q.shape[1], q.shape[2], q.dtype, bias is not None)
+    job = _job(*map(dense_heads, (q, k, v)), bias, scale, tiling)
+    pooled = ((keys * scale).contiguous(), values.contiguous())
+    scratch = (Scratch(rows * LANES) for rows in keys.shape[2:])
+    out, lse = _results(q)
+    _attend(job, tiling.bands, out, lse, kernels.Branch(keys.shape[2], gain, *pooled, *scratch))
+    return out
 
 
 def _box_forward(

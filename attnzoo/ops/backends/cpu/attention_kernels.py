@@ -58,9 +58,20 @@ class Job(NamedTuple):
     masks: Any  # (the tile's key columns, LANES)
 
 
+class Branch(NamedTuple):
+    """TEA's second attention, to a few pooled keys, which the forward pass can add in."""
+
+    count: int
+    gain: float  # of the first attention; the second one's is in its values
+    keys: Any  # (B, heads, count, size), times the scale
+    values: Any
+    weights: Any  # (count, LANES)
+    result: Any  # (size, LANES)
+
+
 @Kernel
 def forward(task, arguments):
-    job, out, peaks, totals = arguments[0]
+    job, branch, out, peaks, totals = arguments[0]
     image, head, first, end, band = task_place(job, task)
     for column in range(job.columns.tile_count):
         x = tile_at(job.columns, column)
@@ -71,7 +82,12 @@ def forward(task, arguments):
             at = (image, head, y.queries, x.queries, job.dilation)
             ahead = ((job.q, out), (job.k, job.v), band, row - first, end - first)
             peak, total = _softmax(job, at, y, x, start, count, ahead)
-            _mix(job, job.values + start, job.weights, count, 1 / total, out, at)
+            share = _attend_branch(job, branch, image, head) if branch.count else total
+            _mix(job, job.values + start, job.weights, count, branch.gain / total)
+            if branch.count:
+                for channel in range(0, job.size * LANES, LANES):
+                    add_to(job.lanes + channel, load(branch.result + channel) * share)
+            _write_tile(job, out, at)
             write_lanes(peaks, at, peak, job.lanes)
             write_lanes(totals, at, total, job.lanes)
 
@@ -117,7 +133,8 @@ def backward(task, arguments):
             multiply(
                 (dkeys + start, padded), (dlogits, LANES, 1), (job.queries, padded), shape, True
             )
-            _mix(job, job.keys + start, dlogits, count, splat(share, 1), dq, at)
+            _mix(job, job.keys + start, dlogits, count, splat(share, 1))
+            _write_tile(job, dq, at)
         flush_strip(job, image, head, band, column, (dk, dv), (dkeys, dvalues))
     for i in range(job.bias_size):
         dbias[task * entries + bias_index[i]] += dtable[i]
@@ -191,12 +208,32 @@ def _compare(job, source, at, tile, strip, count, products):
 
 
 @inline
-def _mix(job, strip, weights, count, factor, target, at):
-    """Writes a tile of `target`: `factor` times the weighted sum of `count` rows of a strip."""
+def _mix(job, strip, weights, count, factor):
+    """Leaves in `job.lanes`: `factor` times the weighted sum of `count` rows of a strip."""
     shape = (job.size, LANES, count)
     multiply((job.lanes, LANES), (strip, 1, job.padded), (weights, LANES), shape, False)
     for channel in range(0, job.size * LANES, LANES):
         store(job.lanes + channel, load(job.lanes + channel) * factor)
+
+
+@inline
+def _attend_branch(job, branch, image, head):
+    """Fills `branch.result` for the queries in `job.lanes`, and returns its missing factor."""
+    count, size, weights = branch.count, job.size, (branch.weights, LANES)
+    first, peak = (image * job.heads + head) * count * size, splat(job.lanes, -math.inf)
+    keys, values = (branch.keys + first, size, 1), (branch.values + first, 1, size)
+    multiply(weights, keys, (job.lanes, LANES), (count, LANES, size), False)
+    for key in range(0, count * LANES, LANES):
+        logit = load(branch.weights + key)
+        peak = where(peak < logit, logit, peak)
+    total = exponentiate(branch.weights, count, LANES, peak)
+    multiply((branch.result, LANES), values, weights, (size, LANES, count), False)
+    return 1 / total
+
+
+@inline
+def _write_tile(job, target, at):
+    """From `job.lanes`."""
     for channel in range(0, job.size, LANES):
         transpose(job.queries + channel, job.padded, job.lanes + channel * LANES, LANES)
     scatter(target, at, job.queries, TILE, job.size, job.padded, False)

@@ -1,14 +1,15 @@
-"""`dense_attention` and `pooled_attention`, on the kernels of box attention, and `average_pool`."""
+"""`average_pool`, and attention to all of a few keys, on the kernels of box attention."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...box import Box
 from ...dispatch import FastPath
 from ..eager import first_order
 from .accepts import why_not_float32
-from .attention import tiled_attention
+from .attention import tiled_attention, with_branch
 from .depthwise import image, pixel
 from .launch import Kernel, new
 from .simd import LANES, inline, load_first, splat, store_first
@@ -102,6 +103,33 @@ def _why_not_pool(x: Tensor, grid: int) -> str | None:
     return why_not_float32(x) or (None if grid > 0 else "the grid has no cells")
 
 
+def _tea(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+    grid: int,
+    alpha: Tensor,
+) -> Tensor:
+    keys, values = (_average_pool(x, grid).flatten(1, 2).transpose(1, 2) for x in (k, v))
+    gain, pooled_gain = alpha.tolist()
+    return with_branch(q, k, v, bias, box, scale, gain, keys, values * pooled_gain)
+
+
+def _why_not_tea(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *rest: Any) -> str | None:
+    if torch.is_grad_enabled():
+        return "a backward pass needs the two attentions apart"
+    _, grid, alpha = rest
+    if reason := why_not_float32(q, k, v, bias, alpha) or _why_not_pool(k, grid):
+        return reason
+    table = (q.shape[3], 2 * box.window - 1, 2 * box.window - 1)
+    fits = q.shape == k.shape == v.shape and (bias is None or bias.shape == table)
+    return None if fits else "q, k, v and the bias don't match"
+
+
+tea_attention = FastPath(_tea, _why_not_tea)
 dense_attention = FastPath(_attend, _why_not_attend)
 pooled_attention = FastPath(_blend, _why_not_attend)
 average_pool = FastPath(_average_pool, _why_not_pool)
