@@ -38,7 +38,12 @@ def plot(rows, path):
 def device_section(rows, folder):
     device, dtype = rows.device[0], "float32" if rows.kind[0] == "cpu" else "bfloat16"
     versions = ", ".join(rows.torch.dropna().unique())
-    parts = [f"## {device}", f"In {dtype}, with torch {versions}.", tables.targets(rows)]
+    unmeasured = " **None of our figures has been measured here.**" * bool(rows.separate.all())
+    parts = [
+        f"## {device}",
+        f"In {dtype}, with torch {versions}.{unmeasured}",
+        tables.targets(rows),
+    ]
     picture = f"speed-{results.slug(device)}.png"
     if plot(rows, folder / picture):
         parts.append(f"![Speed-up over the best peer for each target]({picture})")

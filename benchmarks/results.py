@@ -41,11 +41,13 @@ def merge(rows, folder=FOLDER):
 
 
 def kept(folder=FOLDER):
-    """Each device's rows, GPUs first, with the figures that were measured apart from them."""
-    separate = pd.read_csv(SEPARATE).assign(separate=True)
-    tables = []
-    for path in sorted(folder.glob("*.csv")):
-        rows = pd.read_csv(path).assign(separate=False)
-        more = separate[[name in rows.device[0] for name in separate.device]]
-        tables.append(pd.concat([rows, more], ignore_index=True))
-    return sorted(tables, key=lambda rows: rows.kind[0] == "cpu")
+    """Each device's rows, measured GPUs first, with the figures that were measured apart from them."""
+    tables = [pd.read_csv(path).assign(separate=False) for path in sorted(folder.glob("*.csv"))]
+    for name, more in pd.read_csv(SEPARATE, dtype={"torch": str}).groupby("device"):
+        more = more.reindex(columns=COLUMNS).assign(separate=True).reset_index(drop=True)
+        matches = [i for i, rows in enumerate(tables) if name in rows.device[0]]
+        for i in matches:
+            tables[i] = pd.concat([tables[i], more.assign(torch=None)], ignore_index=True)
+        if not matches:  # its targets are listed all the same
+            tables.append(more)
+    return sorted(tables, key=lambda rows: (rows.separate.all(), rows.kind[0] == "cpu"))

@@ -55,8 +55,8 @@ PEERS = {
 def _cases():
     for name in attnzoo.names():
         works = [(name, USUAL, {OURS: ours} | PEERS.get(name, {}))]
-        # `global` would take minutes on a CPU, and `group` most of any device's memory.
-        if name != "group" and (ON_GPU or name != "global"):
+        # `global` would take minutes on a CPU, and `group` most of a GPU's memory.
+        if name != ("group" if ON_GPU else "global"):
             works.append((name + TENFOLD, LARGE, {OURS: ours}))
         for work, size, contenders in works:
             for pass_ in ("forward", "backward"):

@@ -99,9 +99,11 @@ CPU_MODELS = [
     ("swinir-light", "forward", Work("swinir-light", USUAL), ORIGINAL),
     ("swinir-light", "step", Work("swinir-light", USUAL, 4), ORIGINAL),
     ("swinir-light 192", "forward", Work("swinir-light", (192, 192)), ORIGINAL),
+    ("swinir-light tea 192", "forward", Work("swinir-light", (192, 192), 1, "tea"), ORIGINAL),
     ("swinir 192", "forward", Work("swinir", (192, 192)), ORIGINAL),
     ("swinir swapped", "forward", Work("swinir", (192, 192)), SWAPPED),
     ("restormer", "forward", Work("restormer", (128, 128)), ORIGINAL),
+    ("restormer 256", "forward", Work("restormer", (256, 256)), ORIGINAL),
     (f"swinir-light{TENFOLD}", "forward", Work("swinir-light", LARGE), ALONE),
 ]
 TIED_AND_PLAIN = [

@@ -65,7 +65,15 @@ def test_ratios_are_judged_against_what_the_target_names(write):
     assert line(page, "Sliding 15, 64×64").endswith("≥ 70×: met | ≥ 150×: missed |")
     assert line(page, "Sliding 15, 192×192").endswith("≤ 10×: met | ≤ 9×: missed |")
     assert line(page, "xformers") == r"| xformers | a \| b \<i> | sliding15 |"
-    assert "‡" not in page
+    assert "‡" not in page.partition("## H100")[0]
+
+
+def test_a_gpus_targets_are_listed_until_it_is_measured(write):
+    ours = {("operators", "sliding15", "ours"): 0.08}
+    page = write(CPU, 1, ours)
+    assert "None of our figures" in page.partition("## H100")[2]
+    assert line(page, "Sliding 15 | forward").split(" | ")[2:4] == ["–", "NATTEN 0.21.7 0.205 ‡"]
+    assert "None of our figures" not in write(H100, 1, ours)
 
 
 def test_another_file_is_refused(tmp_path):

@@ -141,9 +141,9 @@ def with_branch(
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    """Box attention times a gain, plus attention to (B, heads, count, size) keys and values."""
+    """Box attention times a gain, plus attention to (B, heads, cells, size) keys and values."""
     tiling = box_tiling(box, q.shape[1], q.shape[2], q.dtype, bias is not None)
-    job = _job(*map(dense_heads, (q, k, v)), bias, scale, tiling)
+    job = _job(dense_heads(q), dense_heads(k), dense_heads(v), bias, scale, tiling)
     pooled = ((keys * scale).contiguous(), values.contiguous())
     scratch = (Scratch(rows * LANES) for rows in keys.shape[2:])
     out, lse = _results(q)

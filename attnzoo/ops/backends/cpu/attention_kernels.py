@@ -61,11 +61,11 @@ class Job(NamedTuple):
 class Branch(NamedTuple):
     """TEA's second attention, to a few pooled keys, which the forward pass can add in."""
 
-    count: int
+    cells: int
     gain: float  # of the first attention; the second one's is in its values
-    keys: Any  # (B, heads, count, size), times the scale
+    keys: Any  # (B, heads, cells, size), times the scale
     values: Any
-    weights: Any  # (count, LANES)
+    weights: Any  # (cells, LANES)
     result: Any  # (size, LANES)
 
 
@@ -82,9 +82,9 @@ def forward(task, arguments):
             at = (image, head, y.queries, x.queries, job.dilation)
             ahead = ((job.q, out), (job.k, job.v), band, row - first, end - first)
             peak, total = _softmax(job, at, y, x, start, count, ahead)
-            share = _attend_branch(job, branch, image, head) if branch.count else total
+            share = _attend_branch(job, branch, image, head) if branch.cells else total
             _mix(job, job.values + start, job.weights, count, branch.gain / total)
-            if branch.count:
+            if branch.cells:
                 for channel in range(0, job.size * LANES, LANES):
                     add_to(job.lanes + channel, load(branch.result + channel) * share)
             _write_tile(job, out, at)
@@ -219,7 +219,7 @@ def _mix(job, strip, weights, count, factor):
 @inline
 def _attend_branch(job, branch, image, head):
     """Fills `branch.result` for the queries in `job.lanes`, and returns its missing factor."""
-    count, size, weights = branch.count, job.size, (branch.weights, LANES)
+    count, size, weights = branch.cells, job.size, (branch.weights, LANES)
     first, peak = (image * job.heads + head) * count * size, splat(job.lanes, -math.inf)
     keys, values = (branch.keys + first, size, 1), (branch.values + first, 1, size)
     multiply(weights, keys, (job.lanes, LANES), (count, LANES, size), False)

@@ -41,8 +41,8 @@ def _tiling(window: int, count: int, height: int, width: int) -> Tiling:
 
 def _run(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: float) -> Tensor:
     tiling = _tiling((biases.shape[-1] + 1) // 2, q.shape[3], q.shape[1], q.shape[2])
-    maps = (x.flatten(2, 3) for x in (q, k, v))
-    return tiled_attention(*maps, biases.movedim(2, 0), scale, tiling).view(q.shape)
+    queries, keys, values = (x.flatten(2, 3) for x in (q, k, v))
+    return tiled_attention(queries, keys, values, biases.movedim(2, 0), scale, tiling).view(q.shape)
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, _: float) -> str | None:

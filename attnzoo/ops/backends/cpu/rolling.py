@@ -62,7 +62,7 @@ def _grid(x: Tensor) -> tuple[int, int]:
     return -(-x.shape[1] // BAND), -(-x.shape[2] // COLUMNS)
 
 
-def _run(x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any) -> Tensor:
+def _run(x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any = None) -> Tensor:
     first = packed_layer(*layer_parameters(norm, fc1))
     second = NO_LAYER if fc2 is None else packed_layer(*layer_parameters(None, fc2))
     (batch, height, width), (down, across) = x.shape[:3], _grid(x)
@@ -99,5 +99,5 @@ def _why_not_gated(
     )
 
 
-linear_depthwise = FastPath(lambda x, *layers: (_run(x, *layers[:3], None), x), _why_not)
+linear_depthwise = FastPath(lambda x, *layers: (_run(x, *layers[:3]), x), _why_not)
 gated_mlp = FastPath(lambda x, *layers: _run(x, *layers[:4]), _why_not_gated)

@@ -151,7 +151,8 @@ def _by_key_column(bias: Tensor, columns: int) -> Tensor:
 
 def _layer(norm: Any, linear: Any) -> Layer:
     before, *tensors = layer_parameters(norm, linear)
-    return Layer(*linear.weight.shape[::-1], before, *map(dense, tensors))
+    outputs, inputs = linear.weight.shape
+    return Layer(inputs, outputs, before, *map(dense, tensors))
 
 
 def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, heads: int, *rest: Any) -> Tensor:
