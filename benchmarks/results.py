@@ -41,7 +41,7 @@ def merge(rows, folder=FOLDER):
 
 
 def kept(folder=FOLDER):
-    """Each device's rows, measured GPUs first, with the figures that were measured apart from them."""
+    """Each device's rows, measured GPUs first, with the figures that were taken apart from them."""
     tables = [pd.read_csv(path).assign(separate=False) for path in sorted(folder.glob("*.csv"))]
     for name, more in pd.read_csv(SEPARATE, dtype={"torch": str}).groupby("device"):
         more = more.reindex(columns=COLUMNS).assign(separate=True).reset_index(drop=True)

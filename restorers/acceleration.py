@@ -50,7 +50,7 @@ class Graphed:
         self.function = function
         self.capturable = True
         # Torch's own capture stream lives on one GPU, and graphs that share a stream also share a
-        # cuBLAS workspace, which the first to be reset frees.
+        # cuBLAS workspace, which the first to be reset frees. Torch has 32 streams to hand round.
         self._stream_on = cache(torch.cuda.Stream)
         self.reset()
 

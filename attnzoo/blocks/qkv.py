@@ -44,10 +44,10 @@ class QKVAttention(Attention):
     def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
         size = self.head_dim
         heads = aligned(size, x) if self.pads_heads else Padding(size, size)
-        layers = (norm, self.qkv, self.proj)
-        return attention_layer(x, *layers, self.num_heads, heads, self.attend, self._windows())
+        layers, sizes = (norm, self.qkv, self.proj), (self.dim, self.num_heads, heads)
+        return attention_layer(x, *layers, *sizes, self.attend, self._as_plain_windows())
 
-    def _windows(self) -> Windows | None:
+    def _as_plain_windows(self) -> Windows | None:
         """The window attention that `attend` is, if it is one."""
         return None
 

@@ -35,10 +35,15 @@ class WindowAttention(QKVAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return window_attention(q, k, v, self.window_size, self.shift, self.bias, scale=self.scale)
 
-    def _windows(self) -> Windows | None:
-        if type(self).attend is not WindowAttention.attend or "attend" in self.__dict__:
+    _own_attend = attend
+
+    def _as_plain_windows(self) -> Windows | None:
+        patched = type(self).attend is not type(self)._own_attend or "attend" in self.__dict__
+        if type(self) is not WindowAttention or patched or self.scale is None:
             return None
-        return Windows(Box(self.window_size, False, self.shift), self.bias, self.scale)
+        box = Box(self.window_size, False, self.shift)
+        box.check()
+        return Windows(box, self.bias, self.scale)
 
     def macs(self, height: int, width: int) -> int:
         keys = Box(self.window_size, False).keys_per_query(height, width)

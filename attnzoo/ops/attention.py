@@ -55,7 +55,7 @@ def _attend(
     q, k, v = _checked(q, k, v)
     if k.shape != q.shape:
         raise ValueError(f"q and k must have one shape, not {tuple(q.shape)} and {tuple(k.shape)}")
-    table = (q.shape[3], 2 * box.window - 1, 2 * box.window - 1)
+    table = box.bias_shape(q.shape[3])
     if bias is not None and (bias.shape != table or bias.device != q.device):
         raise ValueError(
             f"bias must be {table} on {q.device}, not {tuple(bias.shape)} on {bias.device}"

@@ -38,6 +38,9 @@ class Box(NamedTuple):
         """The place in the bias table, along one axis, of a pair of steps."""
         return (query - key + self.window - 1).clamp(0, 2 * self.window - 2)
 
+    def bias_shape(self, heads: int) -> tuple[int, int, int]:
+        return heads, 2 * self.window - 1, 2 * self.window - 1
+
     def keys_per_query(self, height: int, width: int) -> int:
         """As the field counts them: a window cut off at the edge counts as whole."""
         rows, columns = (min(self.window, -(-side // self.dilation)) for side in (height, width))

@@ -26,6 +26,7 @@ def attention_layer(
     norm: nn.Module | None,
     qkv: nn.Module,
     proj: nn.Module,
+    dim: int,
     num_heads: int,
     heads: Padding,
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
@@ -35,6 +36,6 @@ def attention_layer(
 
     `windows` promises that `attend` is no more than that attention.
     """
-    packed, x = norm_linear(x, norm, qkv, num_heads * heads.size, heads)
+    packed, x = norm_linear(x, norm, qkv, dim, heads)
     out = attend(*unpack_qkv(packed.unflatten(3, (3, num_heads, heads.padded))))
     return linear_add(out.flatten(3), heads, False, proj, None if norm is None else x)

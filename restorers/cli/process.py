@@ -1,4 +1,4 @@
-"""Settings for a whole process. The command makes them, but a library call must not."""
+"""Settings for a whole process, which only the command may make: they would outlive a call."""
 
 import atexit
 import ctypes

@@ -12,6 +12,7 @@ from attnzoo.blocks.base import positive
 from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops.depthwise import gated_mlp
 from attnzoo.ops.linear import mlp
+from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.ops.padding import aligned
 from attnzoo.registry import Spec
 from attnzoo.seeding import seeded
@@ -92,6 +93,10 @@ def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec
         return [blocks[level] for level in levels]
     where = f" on {level_count} levels" if level_count > 1 else ""
     raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers{where}")
+
+
+def norm_type(bias: bool) -> Callable[[int], nn.Module]:
+    return nn.LayerNorm if bias else BiasFreeNorm
 
 
 def hidden_width(dim: int, mlp_ratio: float) -> int:

@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive, switch
 from attnzoo.ops.conv import Output, convolve
-from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
+from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width, norm_type
 
 
 class Restormer(Restorer):
@@ -50,7 +49,7 @@ class Restormer(Restorer):
                 raise ValueError(f"two views need an even in_channels, not {in_channels}")
             self.out_channels = in_channels // 2
         self.stride = 2 ** (levels - 1)
-        norm = nn.LayerNorm if switch("norm_bias", norm_bias) else BiasFreeNorm
+        norm = norm_type(switch("norm_bias", norm_bias))
         rising = range(levels - 2, -1, -1)
         layer_levels = [i for i in (*range(levels), *rising) for _ in range(depths[i])]
         blocks = iter(each_layer(attention, layer_levels + [0] * refinement_depth))

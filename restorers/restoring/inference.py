@@ -77,7 +77,12 @@ class Inference:
     def _bytes_per_pixel(self) -> float:
         side = math.ceil(_PROBE_SIDE / self._multiple) * self._multiple
         probe = np.zeros((side, side, getattr(self.net, "in_channels", 3)), np.uint8)
-        return max(1, peak_memory(lambda: self._forward(probe, True), self.device) / side**2)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # each has scratch memory, and tiles must not depend on them
+        try:
+            return max(1, peak_memory(lambda: self._forward(probe, True), self.device) / side**2)
+        finally:
+            torch.set_num_threads(threads)
 
     @property
     def _multiple(self) -> int:

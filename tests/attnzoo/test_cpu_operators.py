@@ -122,7 +122,7 @@ def test_attention_layer(seed):
     norm = trained(nn.LayerNorm(dim, eps=1e-2)) if seed % 3 else None
     x = torch.randn(2, dim, draw.randint(1, 35), draw.randint(1, 35)).permute(0, 2, 3, 1)
     layers, padding = (norm, block.qkv, block.proj), Padding(dim // heads, dim // heads)
-    args = (x, *layers, heads, padding, None, block._windows())
+    args = (x, *layers, dim, heads, padding, None, block._as_plain_windows())
     assert cpu.attention_layer.why_not(*args) is None
     found = cpu.attention_layer.run(*args)
     x, norm, block = in_float64([x, norm, block])
@@ -131,7 +131,7 @@ def test_attention_layer(seed):
 
 
 @torch.no_grad()
-def test_a_changed_window_attention_is_not_fused_away():
+def test_a_changed_window_attention_is_not_fused_away(monkeypatch):
     class Doubled(WindowAttention):
         def attend(self, q, k, v):
             return 2 * super().attend(q, k, v)
@@ -141,6 +141,20 @@ def test_a_changed_window_attention_is_not_fused_away():
     torch.testing.assert_close(doubled(x), 2 * plain(x), rtol=1e-4, atol=1e-8)
     plain.attend = lambda q, k, v: 0 * v
     assert not plain(x).any()
+    del plain.attend
+    plain.shift = 9
+    with pytest.raises(ValueError, match="shift must be"):
+        plain(x)
+    monkeypatch.setattr(WindowAttention, "attend", lambda self, q, k, v: 0 * v)
+    assert not WindowAttention(8)(x).any()
+
+
+@torch.no_grad()
+def test_heads_need_not_fill_the_width():
+    block, x = WindowAttention(16, num_heads=1), torch.randn(1, 9, 9, 16)
+    block.head_dim, block.qkv, block.proj = 4, nn.Linear(16, 12), nn.Linear(4, 16)
+    q, k, v = block.qkv(x).unflatten(3, (3, 1, 4)).unbind(3)
+    torch.testing.assert_close(block(x), block.proj(block.attend(q, k, v).flatten(3)))
 
 
 @torch.no_grad()

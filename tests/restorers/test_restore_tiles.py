@@ -126,6 +126,16 @@ def test_tiles_fit_the_free_memory(monkeypatch, free):
     assert free / 5 < net.largest <= free / 2
 
 
+def test_tiles_do_not_depend_on_the_thread_count():
+    net, threads, sides = restorers.build("swinir-light", depths=[1]), torch.get_num_threads(), []
+    for count in (1, 32):
+        torch.set_num_threads(count)
+        sides.append(Inference(net, 4, CPU, budget=1e8)._first_side(3000, 4000))
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    assert sides[0] == sides[1]
+
+
 def test_running_out_of_memory_makes_the_tiles_smaller():
     image = data.astronaut()[:300, :300]
     tiled, whole = (Inference(Hungry(most), 2, CPU)(image) for most in (100**2, None))

@@ -27,7 +27,7 @@ def box_operator(
     def directly(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: list[int], scale: float
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _results(q)
+        out, lse = empty_results(q)
         if q.numel():
             forward(*map(dense_heads, (q, k, v)), bias, _box(box), scale, out, lse)
         return out, lse
@@ -62,7 +62,7 @@ def box_operator(
         dqkv, dbias = gradients(q, k, v, bias, *ctx.constants, out, lse, dout, dlse)
         return *dqkv.unbind(3), None if bias is None else dbias, None, None
 
-    attend.register_fake(_results)
+    attend.register_fake(empty_results)
     gradients.register_fake(_gradients)
     attend.register_autograd(differentiate, setup_context=_remember)
     register_flop_formula(getattr(torch.ops.attnzoo, f"{name}_attention"))(_flops)
@@ -88,7 +88,7 @@ def _box(numbers: list[int]) -> Box:
     return Box(numbers[0], bool(numbers[1]), numbers[2], numbers[3])
 
 
-def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, height, width, heads, _size = q.shape
     return q.new_empty(q.shape), q.new_empty(batch, heads, height, width, dtype=wide_dtype(q))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...box import Box
 from ...dispatch import FastPath
 from ...precision import wide_dtype
-from ..custom_op import box_operator, dense_heads
+from ..custom_op import box_operator, dense_heads, empty_results
 from ..eager import first_order
 from . import attention_kernels as kernels
 from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
@@ -98,10 +98,6 @@ def _differentiate(
     return None if bias is None else dbias.view(bias.shape)
 
 
-def _results(q: Tensor) -> tuple[Tensor, Tensor]:
-    return new(q, *q.shape), q.new_empty(q.shape[0], q.shape[3], *q.shape[1:3])
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -109,7 +105,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, bias)
         ctx.scale, ctx.tiling = scale, tiling
-        out, lse = _results(q)
+        out, lse = map(on_huge_pages, empty_results(q))
         _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse)
         return out
 
@@ -146,7 +142,7 @@ def with_branch(
     job = _job(dense_heads(q), dense_heads(k), dense_heads(v), bias, scale, tiling)
     pooled = ((keys * scale).contiguous(), values.contiguous())
     scratch = (Scratch(rows * LANES) for rows in keys.shape[2:])
-    out, lse = _results(q)
+    out, lse = map(on_huge_pages, empty_results(q))
     _attend(job, tiling.bands, out, lse, kernels.Branch(keys.shape[2], gain, *pooled, *scratch))
     return out
 

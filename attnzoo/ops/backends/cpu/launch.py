@@ -37,6 +37,7 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 # glibc's malloc hands memory back, to fault it in again, until it has once freed a block this big.
+# Any process gets there in time, so this changes no setting.
 torch.empty(ALWAYS_FRESH - 2**16, dtype=torch.uint8, device="cpu")
 
 

@@ -124,9 +124,9 @@ def _why_not_tea(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *rest: An
     _, grid, alpha = rest
     if reason := why_not_float32(q, k, v, bias, alpha) or _why_not_pool(k, grid):
         return reason
-    table = (q.shape[3], 2 * box.window - 1, 2 * box.window - 1)
-    fits = q.shape == k.shape == v.shape and (bias is None or bias.shape == table)
-    return None if fits else "q, k, v and the bias don't match"
+    fits = q.shape == k.shape == v.shape and alpha.shape == (2,)
+    fits = fits and (bias is None or bias.shape == box.bias_shape(q.shape[3]))
+    return None if fits else "q, k, v, the bias and alpha don't match"
 
 
 tea_attention = FastPath(_tea, _why_not_tea)

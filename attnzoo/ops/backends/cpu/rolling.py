@@ -37,7 +37,7 @@ def _forward(task, arguments):
             apply_layer(first, source, ring + projected % 3 * line, x, False, end - start, a, sums)
             projected += 1
         up, below = ((i + 2) % 3 - i % 3) * line, ((i + 1) % 3 - i % 3) * line
-        # Only row i is read, so the map may start wherever puts that row in its slot.
+        # Its neighbours are found from row i, so only that must fall on its slot.
         rows = Image(
             ring + (i % 3 * line - i * below), 0, up, below, size, height, end - start, size
         )

@@ -155,11 +155,11 @@ def _layer(norm: Any, linear: Any) -> Layer:
     return Layer(inputs, outputs, before, *map(dense, tensors))
 
 
-def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, heads: int, *rest: Any) -> Tensor:
+def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, _: int, heads: int, *rest: Any) -> Tensor:
     (box, bias, scale), (batch, height, width, dim) = rest[-1], x.shape
     window, offset = box.window, box.offset
     down, across = (-(-(side + offset) // window) for side in (height, width))
-    bias = x.new_zeros(heads, 2 * window - 1, 2 * window - 1) if bias is None else bias
+    bias = x.new_zeros(box.bias_shape(heads)) if bias is None else bias
     widths = min(window - offset, width), window, (width + offset - 1) % window + 1
     biases = {columns: _by_key_column(bias, columns) for columns in set(widths)}
     count, padded = whole_vectors(window**2), whole_vectors(dim)
@@ -185,6 +185,7 @@ def _why_not(
     norm: Any,
     qkv: Any,
     proj: Any,
+    dim: int,
     count: int,
     heads: Padding,
     _: Any,
@@ -192,7 +193,6 @@ def _why_not(
 ) -> str | None:
     if windows is None or torch.is_grad_enabled():
         return "it takes only fixed windows, without gradients"
-    dim, side = count * heads.size, 2 * windows.box.window - 1
     if windows.box.window not in WINDOWS or dim > WIDEST:
         return "separate kernels are faster at this size"
     if reason := (
@@ -201,8 +201,10 @@ def _why_not(
         or why_not_layer(x, dim, None, proj, heads)
     ):
         return reason
-    fits = (x.shape[3:], len(qkv.weight), len(proj.weight)) == ((dim,), 3 * dim, dim) and (
-        windows.bias is None or windows.bias.shape == (count, side, side)
+    fits = (
+        (x.shape[3:], len(qkv.weight), len(proj.weight)) == ((dim,), 3 * dim, dim)
+        and count * heads.size == dim
+        and (windows.bias is None or windows.bias.shape == windows.box.bias_shape(count))
     )
     return None if fits else "the weights don't match the channels"
 
