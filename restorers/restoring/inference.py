@@ -77,6 +77,7 @@ class Inference:
     def _bytes_per_pixel(self) -> float:
         side = math.ceil(_PROBE_SIDE / self._multiple) * self._multiple
         probe = np.zeros((side, side, getattr(self.net, "in_channels", 3)), np.uint8)
+        self._forward(probe, True)  # what a first call sets up is not needed for each pixel
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # each has scratch memory, and tiles must not depend on them
         try:

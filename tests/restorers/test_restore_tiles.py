@@ -136,6 +136,18 @@ def test_tiles_do_not_depend_on_the_thread_count():
     assert sides[0] == sides[1]
 
 
+def test_what_a_first_call_sets_up_does_not_shrink_the_tiles():
+    cold, warm = Hungry(), Hungry()
+
+    def set_up(*_):
+        torch.empty(10**7)
+        hook.remove()
+
+    hook = cold.register_forward_pre_hook(set_up)
+    sides = {Inference(net, 2, CPU, budget=1e8)._first_side(900, 900) for net in (cold, warm)}
+    assert len(sides) == 1
+
+
 def test_running_out_of_memory_makes_the_tiles_smaller():
     image = data.astronaut()[:300, :300]
     tiled, whole = (Inference(Hungry(most), 2, CPU)(image) for most in (100**2, None))

@@ -38,7 +38,7 @@ if sys.platform == "linux":
 
 # glibc's malloc hands memory back, to fault it in again, until it has once freed a block this big.
 # Any process gets there in time, so this changes no setting.
-torch.empty(ALWAYS_FRESH - 2**16, dtype=torch.uint8, device="cpu")
+np.empty(ALWAYS_FRESH - 2**16, np.uint8)
 
 
 class Scratch(NamedTuple):
