@@ -24,10 +24,10 @@ def _job(
     """All but the bands. Half precision is widened here."""
     dtype, (heads, size) = wide_dtype(q), q.shape[3:]
     padded, (band_rows, rows, columns) = whole_vectors(size), tiling.most_keys
+    index = tiling.bias_index
     if bias is None:
-        index, by_lane = tiling.bias_index[:0, :0], q.new_zeros(LANES, dtype=dtype)
+        by_lane = q.new_zeros(LANES, dtype=dtype)
     else:
-        index = tiling.bias_index
         by_lane = bias.to(dtype).flatten(1).gather(1, index.view(1, -1).expand(heads, -1))
     strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
     return kernels.Job(
@@ -98,6 +98,21 @@ def _differentiate(
     return None if bias is None else dbias.view(bias.shape)
 
 
+def tiled_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    tiling: Tiling,
+    branch: kernels.Branch | None = None,
+) -> Tensor:
+    """`tiled_attention` on dense heads, without gradients."""
+    out, lse = map(on_huge_pages, empty_results(q))
+    _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse, branch)
+    return out
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -105,9 +120,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, bias)
         ctx.scale, ctx.tiling = scale, tiling
-        out, lse = map(on_huge_pages, empty_results(q))
-        _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse)
-        return out
+        return tiled_forward(q, k, v, bias, scale, tiling)
 
     @staticmethod
     @first_order
@@ -124,27 +137,6 @@ def tiled_attention(
 ) -> Tensor:
     """Each query attends to the keys that `tiling` gives it, in float32."""
     return _Attention.apply(*map(dense_heads, (q, k, v)), bias, scale, tiling)
-
-
-def with_branch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    box: Box,
-    scale: float,
-    gain: float,
-    keys: Tensor,
-    values: Tensor,
-) -> Tensor:
-    """Box attention times a gain, plus attention to (B, heads, cells, size) keys and values."""
-    tiling = box_tiling(box, q.shape[1], q.shape[2], q.dtype, bias is not None)
-    job = _job(dense_heads(q), dense_heads(k), dense_heads(v), bias, scale, tiling)
-    pooled = ((keys * scale).contiguous(), values.contiguous())
-    scratch = (Scratch(rows * LANES) for rows in keys.shape[2:])
-    out, lse = map(on_huge_pages, empty_results(q))
-    _attend(job, tiling.bands, out, lse, kernels.Branch(keys.shape[2], gain, *pooled, *scratch))
-    return out
 
 
 def _box_forward(

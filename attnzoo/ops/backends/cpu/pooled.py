@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ...box import Box
 from ...dispatch import FastPath
+from ..custom_op import dense_heads
 from ..eager import first_order
 from .accepts import why_not_float32
-from .attention import tiled_attention, with_branch
+from .attention import tiled_attention, tiled_forward
+from .attention_kernels import Branch
 from .depthwise import image, pixel
-from .launch import Kernel, new
+from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, load_first, splat, store_first
-from .tiling import dense_tiling
+from .tiling import box_tiling, dense_tiling
 
 MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 
@@ -115,7 +117,11 @@ def _tea(
 ) -> Tensor:
     keys, values = (_average_pool(x, grid).flatten(1, 2).transpose(1, 2) for x in (k, v))
     gain, pooled_gain = alpha.tolist()
-    return with_branch(q, k, v, bias, box, scale, gain, keys, values * pooled_gain)
+    pooled = (keys * scale).contiguous(), (values * pooled_gain).contiguous()
+    branch = Branch(grid**2, gain, *pooled, Scratch(grid**2 * LANES), Scratch(q.shape[4] * LANES))
+    tiling = box_tiling(box, q.shape[1], q.shape[2], q.dtype, bias is not None)
+    q, k, v = map(dense_heads, (q, k, v))
+    return tiled_forward(q, k, v, bias, scale, tiling, branch)
 
 
 def _why_not_tea(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *rest: Any) -> str | None:

@@ -10,6 +10,7 @@ from .simd import AVX512, FUSE, LANES, broadcast, function, vector_at
 # The (rows, vectors) of sums that stay in registers, widest first. Without AVX-512, one vector
 # takes two or four registers. Of two heights, the first serves only rows that it divides.
 BLOCKS = ((5, 4), (6, 4), (8, 3), (8, 2), (10, 1), (8, 1)) if AVX512 else ((5, 1), (6, 1))
+_LAST_HEIGHT = {width: height for height, width in BLOCKS}
 PANEL = BLOCKS[0][1] * LANES
 STRIP = 96  # rows to multiply at a time: whole blocks, and few enough to stay in cache
 
@@ -37,7 +38,7 @@ def _multiply_panel(_, operands, add):
         done = builder.append_basic_block()
         for height, width in BLOCKS:
             fits = builder.icmp_signed(">", columns, index((width - 1) * LANES))
-            if height != dict(map(reversed, BLOCKS))[width]:
+            if height != _LAST_HEIGHT[width]:
                 left_over = builder.srem(rows, index(height))
                 fits = builder.and_(fits, builder.icmp_signed("==", left_over, index(0)))
             with builder.if_then(fits):

@@ -28,7 +28,8 @@ class Tiling(NamedTuple):
     bands: Tensor  # (bands, 2): ranges of row tiles
     rounds: list[Tensor]  # sets of bands that share no key, so each can add to dk and dv at once
     most_keys: tuple[int, int, int]  # rows in a band, rows in a tile, columns in a tile
-    bias_index: Tensor  # (rows, columns, LANES): each lane's entry, by the first lane's place
+    # (rows, columns, LANES): each lane's entry, by the first lane's place. Empty without a bias.
+    bias_index: Tensor
     dilation: int
     lead: int  # how many columns after its queries a tile may prefetch keys
 
@@ -110,7 +111,7 @@ def _tiling(
         ranges,
         sets,
         (int(band_rows.max()), int(ys[:, 3].max()), int(xs[:, 3].max())),
-        _bias_index(2 * box.window - 1 if biased else 1),
+        _bias_index(2 * box.window - 1) if biased else ys.new_empty(0, 0, 0),
         box.dilation,
         box.window // 2 + TILE if box.sliding else box.window,
     )
