@@ -46,6 +46,11 @@ class _Link:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self.store = dist.distributed_c10d._get_default_store()
         self.queues = (f"attnzoo/{restarts}/{number}" for number in count())
+        atexit.register(self._drop_groups)
+
+    def _drop_groups(self) -> None:
+        """Lets their threads end. One that wants the GIL while Python shuts down aborts it."""
+        del self.steps, self.work
 
 
 _connect = cache(_Link)
