@@ -9,15 +9,17 @@ from collections.abc import Sequence
 import typer
 
 from restorers.cli import (
-    ablating,
-    diagnosing,
-    downloading,
-    evaluating,
-    exporting,
-    inspecting,
+    ablate,
+    data,
+    diagnose,
+    doctor,
+    eval,
+    export,
+    list,
     process,
-    restoring,
-    training,
+    profile,
+    restore,
+    train,
 )
 
 app = typer.Typer(
@@ -27,16 +29,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("ablate")(ablating.ablate)
-app.command("train")(training.train)
-app.command("eval")(evaluating.evaluate)
-app.command("restore")(restoring.restore)
-app.command("export")(exporting.export)
-app.command("data")(downloading.data)
-app.command("list")(inspecting.list_all)
-app.command("profile")(inspecting.profile)
-app.command("diagnose")(diagnosing.diagnose)
-app.command("doctor")(inspecting.doctor)
+app.command("ablate")(ablate.ablate)
+app.command("train")(train.train)
+app.command("eval")(eval.evaluate)
+app.command("restore")(restore.restore)
+app.command("export")(export.export)
+app.command("data")(data.data)
+app.command("list")(list.list_all)
+app.command("profile")(profile.profile)
+app.command("diagnose")(diagnose.diagnose)
+app.command("doctor")(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         process.collect_less()
         process.keep_freed_memory()
     try:
-        status = app(list(arguments) or ["--help"], prog_name="attnzoo", standalone_mode=False)
+        status = app([*arguments] or ["--help"], prog_name="attnzoo", standalone_mode=False)
     except Exception as error:
         cause = _cause(error)
         if cause is None or os.environ.get("ATTNZOO_DEBUG"):

@@ -1,4 +1,4 @@
-"""data."""
+"""`attnzoo data`."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""eval."""
+"""`attnzoo eval`."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""diagnose."""
+"""`attnzoo diagnose`."""
 
 import inspect
 import re

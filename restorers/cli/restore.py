@@ -1,4 +1,4 @@
-"""restore."""
+"""`attnzoo restore`."""
 
 from dataclasses import asdict
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""ablate."""
+"""`attnzoo ablate`."""
 
 from typing import Annotated
 

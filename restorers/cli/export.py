@@ -1,4 +1,4 @@
-"""export."""
+"""`attnzoo export`."""
 
 from dataclasses import asdict
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""train."""
+"""`attnzoo train`."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Option
 
 import restorers
 from restorers.cli import options
-from restorers.cli.evaluating import score_rows
+from restorers.cli.eval import score_rows
 
 
 def train(
