@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import symmetry
+from .backends.external import many_shapes
 from .blocks import Attention
 from .counting import traced_block_macs
-from .ops.backends.external import many_shapes
 from .registry import build, info
 from .seeding import seeded
 from .symmetry import Transform, equivariance_error, relative_error

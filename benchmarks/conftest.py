@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnzoo
-from attnzoo.ops.backends.external import many_shapes
+from attnzoo.backends.external import many_shapes
 from restorers.acceleration import EAGER_CALLS
 from restorers.devices import device_name, peak_memory, synchronize
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import attnzoo
-from attnzoo.ops.backends.external import power_of_two_heads
-from attnzoo.ops.backends.flex_layout import Layout
-from attnzoo.ops.backends.tiling import Tiling
+from attnzoo.backends.external import power_of_two_heads
+from attnzoo.backends.flex_layout import Layout
+from attnzoo.backends.tiling import Tiling
 
 from .cases import DEVICE, DTYPE, ON_GPU, leaf, one_pass
 from .timing import seconds
@@ -26,7 +26,7 @@ def natten(work, pass_):
     require("natten")
     import natten
 
-    from attnzoo.ops.backends.natten import LEAST_HEAD_DIM, box_attention
+    from attnzoo.backends.natten import LEAST_HEAD_DIM, box_attention
 
     size = power_of_two_heads(work.head_dim, LEAST_HEAD_DIM).padded
     qkv = [leaf(*work.shape[:4], size).requires_grad_(pass_ != "forward") for _ in range(3)]

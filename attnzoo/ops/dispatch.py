@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch.autograd import forward_ad
 
+from .. import backends
 from ..suggest import unknown
-from . import backends
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Role = Literal["attention", "fusion", "support"]

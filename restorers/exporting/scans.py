@@ -15,7 +15,7 @@ from onnxscript import opset18 as op
 from onnxscript.values import Opset
 from torch import Tensor
 
-from attnzoo.ops.backends.tiling import tiled_axis
+from attnzoo.backends.tiling import tiled_axis
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import EPSILON, channel_weights
 from attnzoo.ops.dispatch import FastPath, use_paths

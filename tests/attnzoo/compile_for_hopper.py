@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 import attnzoo
 import restorers
-from attnzoo.ops.backends import triton as backend
+from attnzoo.backends import triton as backend
 
 
 class Hopper:

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import attnzoo
+from attnzoo.backends.flex_layout import Layout
 from attnzoo.ops import dispatch, full_attention, sliding_attention, window_attention
 from attnzoo.ops.attention import _pairs
-from attnzoo.ops.backends.flex_layout import Layout
 from attnzoo.ops.box import Box
 
 GPU = torch.cuda.is_available()
@@ -281,7 +281,7 @@ def xformers_stand_in(monkeypatch):
     package.__version__, package.ops = "0.0.36", ModuleType("xformers.ops")
     monkeypatch.setitem(sys.modules, "xformers", package)
     monkeypatch.setitem(sys.modules, "xformers.ops", package.ops)
-    spec = importlib.util.find_spec("attnzoo.ops.backends.xformers")
+    spec = importlib.util.find_spec("attnzoo.backends.xformers")
     backend = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(backend)
     monkeypatch.setattr(dispatch.backends, "xformers", backend, raising=False)

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attnzoo
 from attnzoo import ops, use_backend
-from attnzoo.ops.backends import cpu
-from attnzoo.ops.backends.cpu import attention, attention_kernels, channel
+from attnzoo.backends import cpu
+from attnzoo.backends.cpu import attention, attention_kernels, channel
 from attnzoo.ops.linear import mlp, norm_linear
 from attnzoo.ops.padding import Padding
 

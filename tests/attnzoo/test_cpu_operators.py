@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from attnzoo import ops, use_backend
+from attnzoo.backends import cpu
+from attnzoo.backends.cpu import rolling
 from attnzoo.blocks.window import WindowAttention
 from attnzoo.ops import depthwise, linear
 from attnzoo.ops.attention import dense_attention
-from attnzoo.ops.backends import cpu
-from attnzoo.ops.backends.cpu import rolling
 from attnzoo.ops.box import Box
 from attnzoo.ops.group import group_attention
 from attnzoo.ops.norm import BiasFreeNorm

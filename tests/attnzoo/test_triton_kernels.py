@@ -17,7 +17,7 @@ from attnzoo.ops.padding import Padding
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
 from attnzoo.ops.resample import resample_pair
 
-kernels = pytest.importorskip("attnzoo.ops.backends.triton")
+kernels = pytest.importorskip("attnzoo.backends.triton")
 
 GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

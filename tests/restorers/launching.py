@@ -20,7 +20,7 @@ PATIENCE = 600  # seconds; only a hang takes this long
 
 _context = multiprocessing.get_context("forkserver")
 _SLOW_IMPORTS = """
-    restorers.cli restorers.training.trainer attnzoo.ops.backends.cpu.attention pytest
+    restorers.cli restorers.training.trainer attnzoo.backends.cpu.attention pytest
     torch._dynamo torch.distributed.run numba.np.arraymath numba.np.linalg scipy.linalg
 """
 _context.set_forkserver_preload(_SLOW_IMPORTS.split())

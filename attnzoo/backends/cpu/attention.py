@@ -1,0 +1,178 @@
+"""Prepares what the attention kernels need, and launches them, for a box or any other tiling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.box import Box
+from ...ops.dispatch import FastPath
+from ...ops.precision import wide_dtype
+from ..custom_op import box_operator, dense_heads, empty_results
+from ..eager import first_order
+from . import attention_kernels as kernels
+from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
+from .simd import LANES, whole_vectors
+from .tiling import Tiling, box_tiling
+
+CACHED = 2**21  # bytes of queries, below which a prefetch costs more than it saves
+
+
+def _job(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+) -> kernels.Job:
+    """All but the bands. Half precision is widened here."""
+    dtype, (heads, size) = wide_dtype(q), q.shape[3:]
+    padded, (band_rows, rows, columns) = whole_vectors(size), tiling.most_keys
+    index = tiling.bias_index
+    if bias is None:
+        by_lane = q.new_zeros(LANES, dtype=dtype)
+    else:
+        by_lane = bias.to(dtype).flatten(1).gather(1, index.view(1, -1).expand(heads, -1))
+    strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
+    return kernels.Job(
+        q=strided(q.to(dtype)),
+        k=strided(k.to(dtype)),
+        v=strided(v.to(dtype)),
+        rows=tiling.rows,
+        columns=tiling.columns,
+        bands=None,
+        band_count=0,
+        widest=columns,
+        heads=heads,
+        size=size,
+        padded=padded,
+        dilation=tiling.dilation,
+        # Narrow heads come into the cache with their neighbours, and a small map is there already.
+        lead=tiling.lead if size >= LANES and q.nbytes > CACHED else 0,
+        scale=float(scale),
+        bias=by_lane,
+        side=index.shape[1],
+        bias_size=index.numel(),
+        keys=strip,
+        values=strip,
+        queries=tile,
+        lanes=tile,
+        weights=Scratch(rows * columns * LANES, dtype),
+        masks=Scratch(columns * LANES, dtype),
+    )
+
+
+def _per_query(x: Tensor) -> tuple[object, ...]:
+    """(B, heads, H, W) as a map with one channel."""
+    return x, *x.permute(0, 2, 3, 1).stride()
+
+
+def _attend(
+    job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor, branch: kernels.Branch | None = None
+) -> None:
+    branch = branch or kernels.Branch(0, 1.0, *[out] * 4)  # unread, but of the right type
+    totals = torch.empty_like(lse)
+    job = job._replace(bands=bands, band_count=len(bands))
+    tasks = len(out) * len(bands) * job.heads
+    kernels.forward(tasks, job, branch, strided(out), _per_query(lse), _per_query(totals))
+    lse += totals.log_()
+
+
+def _differentiate(
+    job: kernels.Job,
+    tiling: Tiling,
+    bias: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
+    *grads: Tensor,
+) -> Tensor | None:
+    """Fills dq and adds to dk and dv. Returns the gradient of the bias."""
+    batch, height, width, heads, _ = dout.shape
+    dlse = dout.new_zeros(()).expand(batch, heads, height, width) if dlse is None else dlse
+    maps = (strided(dout), _per_query(dlse)), tuple(map(strided, grads))
+    scratch = (job.keys, job.values, job.queries, job.weights, Scratch(job.bias_size, dout.dtype))
+    entries = 0 if bias is None else bias[0].numel()
+    dbias = dout.new_zeros(heads, entries)
+    for bands in tiling.rounds:
+        tables = dout.new_zeros(batch * len(bands), heads, entries)
+        job = job._replace(bands=bands, band_count=len(bands))
+        tasks = len(tables) * heads
+        kernels.backward(tasks, job, *maps, (tables, entries, tiling.bias_index), scratch)
+        dbias += sum_in_order(tables, entries)
+    return None if bias is None else dbias.view(bias.shape)
+
+
+def tiled_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    tiling: Tiling,
+    branch: kernels.Branch | None = None,
+) -> Tensor:
+    """`tiled_attention` on dense heads, without gradients."""
+    out, lse = map(on_huge_pages, empty_results(q))
+    _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse, branch)
+    return out
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.scale, ctx.tiling = scale, tiling
+        return tiled_forward(q, k, v, bias, scale, tiling)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias = ctx.saved_tensors
+        grads = new(q, *q.shape), new(k, *k.shape).zero_(), new(v, *v.shape).zero_()
+        job = _job(q, k, v, bias, ctx.scale, ctx.tiling)
+        dbias = _differentiate(job, ctx.tiling, bias, dense_heads(dout), None, *grads)
+        return *grads, dbias, None, None
+
+
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+) -> Tensor:
+    """Each query attends to the keys that `tiling` gives it, in float32."""
+    return _Attention.apply(*map(dense_heads, (q, k, v)), bias, scale, tiling)
+
+
+def _box_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype, bias is not None)
+    wide = on_huge_pages(out).to(lse.dtype)
+    _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, wide, lse)
+    out.copy_(wide)
+
+
+def _box_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    dqkv: Tensor,
+) -> Tensor | None:
+    tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype, bias is not None)
+    job, wide = _job(q, k, v, bias, scale, tiling), on_huge_pages(dqkv).zero_().to(lse.dtype)
+    dbias = _differentiate(job, tiling, bias, dout.to(lse.dtype), dlse, *wide.unbind(3))
+    dqkv.copy_(wide)
+    return dbias
+
+
+box_attention = FastPath(box_operator("cpu", _box_forward, _box_backward))

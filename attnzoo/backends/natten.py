@@ -1,0 +1,85 @@
+"""The natten package: its compiled kernels on a GPU, and its FlexAttention path on a CPU."""
+
+import natten
+import torch
+from torch import Tensor
+
+from ..ops.box import Box
+from ..ops.dispatch import FastPath
+from .external import (
+    many_shapes,
+    needs_gradient,
+    power_of_two_heads,
+    why_not_inputs,
+    why_not_on_cpu,
+)
+
+LEAST_HEAD_DIM = 32  # for its Hopper and Blackwell kernels
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"natten doesn't run on {device.type}"
+    if device.type == "cuda" and not natten.HAS_LIBNATTEN:
+        return "natten's compiled part (libnatten) is missing; see natten.org/install"
+    return None
+
+
+def _prepared(*inputs: Tensor) -> list[Tensor]:
+    heads = power_of_two_heads(inputs[0].shape[-1], LEAST_HEAD_DIM)
+    # natten picks its kernel by `requires_grad`, even where no gradient is recorded.
+    return [heads.pad(x if torch.is_grad_enabled() else x.detach()) for x in inputs]
+
+
+def _kernel_size(q: Tensor, box: Box) -> tuple[int, ...]:
+    """natten refuses a window larger than the map, where ours is the whole side."""
+    return tuple(min(box.window, side // box.dilation) for side in q.shape[1:3])
+
+
+def _why_not_dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
+    if scale == 0:
+        return "it reads a scale of 0 as the default"
+    return why_not_inputs(q) or why_not_on_cpu(q, k, v)
+
+
+def _why_not_box(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
+) -> str | None:
+    sides, kernel = tuple(q.shape[1:3]), _kernel_size(q, box)
+    if bias is not None:
+        return "it has no relative bias; build the block with rel_pos_bias=False"
+    if min(kernel) < 2:
+        return f"it needs at least 2 keys along each axis, and this window has {kernel}"
+    if any(side < box.window * box.dilation and side % box.dilation for side in sides):
+        return f"the dilated window is larger than the {sides} map, whose sub-grids differ in size"
+    if not box.sliding and (box.shift or sides[0] % kernel[0] or sides[1] % kernel[1]):
+        return "its fixed windows can't be shifted, or cut off at an edge"
+    if need_lse and needs_gradient(q, k, v):
+        return "its log-sum-exp has no gradient"
+    return _why_not_dense(q, k, v, scale)
+
+
+def _box_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: None, box: Box, scale: float, need_lse: bool
+) -> tuple[Tensor, Tensor]:
+    kernel = _kernel_size(q, box)
+    with many_shapes():
+        out, lse = natten.na2d(
+            *_prepared(q, k, v),
+            kernel_size=kernel,
+            stride=1 if box.sliding else kernel,
+            dilation=box.dilation,
+            scale=scale,
+            return_lse=True,
+        )
+    return out[..., : q.shape[-1]], lse
+
+
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    with many_shapes():
+        out = natten.attention(*(x.flatten(1, 2) for x in _prepared(q, k, v)), scale=scale)
+    return out[..., : q.shape[-1]].reshape(q.shape)
+
+
+box_attention = FastPath(_box_attention, _why_not_box)
+dense_attention = FastPath(_dense_attention, _why_not_dense)
