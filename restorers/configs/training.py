@@ -47,10 +47,11 @@ class Optimisation(Section):
 
 
 class Training(Optimisation):
-    """With the ways to fit a step into memory, which may change when a run resumes."""
+    """With the ways to run a step, which may change when a run resumes."""
 
     accumulate: PositiveInt = 1
     recompute: bool = False
+    cuda_graphs: bool = True
 
 
 class Monitoring(Section):

@@ -58,11 +58,12 @@ class _Loop:
             betas=config.betas,
             weight_decay=config.weight_decay,
             clip_norm=config.clip_norm,
-            accelerate=self.position.accelerated,
+            accelerate=self.position.accelerated or device.type != "cuda",
             precision=config.precision,
             accumulate=config.accumulate,
             recompute=config.recompute,
             processes=team.size,
+            cuda_graphs=config.cuda_graphs,
         )
         if saved:
             self.step.load_state_dict(saved)

@@ -1,23 +1,21 @@
-"""Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
+"""Gradient checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
 from collections.abc import Callable
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from restorers.cuda_graphs import capturing
 from restorers.models.layers import Layer
 
 
-class Recomputation:
+def recompute_layers(net: nn.Module) -> None:
     """Changes the layers of `net` in place. Weights and their names stay as they are."""
+    for layer in net.modules():
+        if isinstance(layer, Layer):
+            layer.checkpoint = _checkpoint
 
-    def __init__(self, net: nn.Module) -> None:
-        self.random = True
-        """Whether the second pass must draw the first one's random numbers again."""
-        for layer in net.modules():
-            if isinstance(layer, Layer):
-                layer.checkpoint = self._run
 
-    def _run(self, forward: Callable[..., Any], *inputs: Any) -> Any:
-        return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=self.random)
+def _checkpoint(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    # A graph can't rewind a generator, so only a step that draws nothing may be captured.
+    return checkpoint(forward, x, use_reentrant=False, preserve_rng_state=not capturing(x))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restorers.acceleration import Graphed, mixed_precision
-from restorers.training import generators
-from restorers.training.recomputing import Recomputation
+from restorers.acceleration import mixed_precision
+from restorers.cuda_graphs import Graphed, GraphStatus
+from restorers.training.recomputing import recompute_layers
 
 
 def as_float(images: Tensor) -> Tensor:
@@ -40,6 +40,7 @@ class TrainingStep:
         accumulate: int = 1,
         recompute: bool = False,
         processes: int = 1,
+        cuda_graphs: bool = True,
     ) -> None:
         self.net = net.train()
         self._weights = {name: p for name, p in net.named_parameters() if p.requires_grad}
@@ -62,19 +63,28 @@ class TrainingStep:
         if on_gpu:  # torch warns of the eager steps that come before a capture
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         self._precision, self._accumulate, self._processes = precision, accumulate, processes
-        self._recomputation = Recomputation(net) if recompute else None
+        if recompute:
+            recompute_layers(net)
         self._share = 1.0
         self._parallel = None
         if processes > 1:
             # The search also fixes the order of DDP's sums, so a resumed run rounds the same way.
             self._parallel = DistributedDataParallel(net, find_unused_parameters=True)
-        # DDP's search for unused weights happens on the host, where a replay would skip it.
-        self._graphed = Graphed(self._update) if self.accelerated and processes == 1 else None
+        self._graphed = Graphed(self._update, {"model": net}, self._updated, not recompute)
+        if not (cuda_graphs and accelerate):
+            self._graphed.refusal = "cuda_graphs is off"
+        elif processes > 1:
+            self._graphed.refusal = "DDP looks for unused weights on the host"
+
+    @property
+    def graph_status(self) -> GraphStatus:
+        """Why the last step had no graph, and its graph's error."""
+        return self._graphed.status
 
     @property
     def mode(self) -> str:
         """How the last step ran: "graph" or "eager"."""
-        return self._graphed.mode if self._graphed else "eager"
+        return self.graph_status.mode
 
     def __call__(
         self, degraded: Tensor, clean: Tensor, lr: float, ema: float = 0.999, share: float = 1.0
@@ -82,21 +92,22 @@ class TrainingStep:
         """Returns this process's term of the whole batch's mean loss."""
         self._lr.fill_(lr)
         self._ema.fill_(ema)
-        self._share = share
-        if self._graphed and self._recomputation and self._recomputation.random:
-            # A graph can't rewind the generators, so eager steps go on until one draws nothing.
-            before = generators.states(self._device)
-            loss = self._update(degraded, clean)
-            after = generators.states(self._device)
-            self._recomputation.random = not all(torch.equal(before[n], after[n]) for n in before)
-            return loss
-        return (self._graphed or self._update)(degraded, clean)
+        if share != self._share:
+            self._share = share
+            self._graphed.reset()
+        return self._graphed(degraded, clean)
 
     def release(self) -> None:
         """Give up the graph, which holds all of a step's memory. Later steps capture another."""
         self._optimizer.zero_grad(set_to_none=True)
-        if self._graphed:
-            self._graphed.reset()
+        self._graphed.reset()
+
+    def _updated(self) -> dict[str, list[Tensor]]:
+        groups = {"the EMA": list(self._averages.values())}
+        for state in self._optimizer.state.values():
+            for key, value in state.items():
+                groups.setdefault(f"AdamW's {key}", []).append(value)
+        return groups
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._precision == "bfloat16":

@@ -16,6 +16,8 @@ LAYERS = [
     "attnzoo.blocks",
     "attnzoo.swap attnzoo.testing",
     "restorers.files restorers.terminal restorers.devices restorers.shipped",
+    "restorers.host_state",
+    "restorers.cuda_graphs",
     "restorers.acceleration restorers.configs restorers.spreadsheets restorers.user_blocks",
     "restorers.data restorers.models",
     "restorers.restoring restorers.exporting restorers.diagnostics",

@@ -10,6 +10,7 @@ from torch import nn
 import attnzoo
 import restorers
 from restorers import acceleration
+from restorers.cuda_graphs import Graphed
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 
@@ -87,14 +88,14 @@ def test_a_graph_is_never_stale(change, device):
 
 @needs_gpu
 def test_a_function_that_waits_for_the_host_runs_eagerly(device):
-    graphed = acceleration.Graphed(lambda x: x * x.sum().item())
+    graphed = Graphed(lambda x: x * x.sum().item())
     results = [graphed(torch.full((1,), value, device=device)).item() for value in range(5)]
-    assert (results, graphed.mode) == ([0, 1, 4, 9, 16], "eager")
+    assert (results, graphed.status.mode) == ([0, 1, 4, 9, 16], "eager")
 
 
 @needs_gpu
 def test_a_function_with_several_results_runs_eagerly(device):
-    graphed, x = acceleration.Graphed(lambda x: (x + 1, x + 2)), torch.zeros(1, device=device)
+    graphed, x = Graphed(lambda x: (x + 1, x + 2)), torch.zeros(1, device=device)
     assert [graphed(x)[1].item() for _ in range(5)] == [2] * 5
 
 

@@ -10,9 +10,9 @@ import torch
 import yaml
 
 import restorers
-from restorers.acceleration import Graphed
 from restorers.evaluation import scoring
 from restorers.training import loop, trainer
+from tests.restorers.fake_cuda import fake_cuda
 from tests.restorers.launching import Child, command
 from tests.restorers.runs import (
     RUN,
@@ -106,22 +106,20 @@ def test_best_weights_outlive_a_lost_checkpoint(tiny, tmp_path):
 
 @pytest.mark.parametrize("key", ["val_data", "test_data"])
 def test_scoring_has_the_memory_that_the_steps_held(tiny, tmp_path, monkeypatch, key):
-    def capture(step):  # as on a GPU, where the graph keeps a step's memory
-        step._graphed = Graphed(step._update)
-        step._graphed._capture = "a graph"
-        steps.append(step)
-
     def score(*arguments, **options):
         held.append((steps[0].mode, steps[0].net.first.weight.grad))
         return scoring.score(*arguments, **options)
 
-    steps, held = [], []
-    call_before_step(1, capture, monkeypatch.setattr)
+    steps, modes, held = [], [], []
+    call_before_step(
+        4, lambda step: steps.append(step) or modes.append(step.mode), monkeypatch.setattr
+    )
     for module in (loop, trainer):
         monkeypatch.setattr(module, "score", score)
     config = tiny | {"test_data": [], key: tiny["test_data"]}
-    restorers.train(config, tmp_path / "out", device="cpu")
-    assert set(held) == {("eager", None)}
+    with fake_cuda():
+        restorers.train(config, tmp_path / "out", device="cpu")
+    assert (modes, set(held)) == (["graph"], {("eager", None)})
 
 
 def test_a_slow_run_saves_by_the_clock(tiny, tmp_path, monkeypatch):

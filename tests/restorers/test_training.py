@@ -60,8 +60,10 @@ def test_the_step_is_plain_adamw_with_a_moving_average(tiny):
 def test_a_replayed_step_follows_the_eager_one(tiny, memory):
     torch.manual_seed(0)
     net = restorers.build("swinir-light", **tiny["model"] | {"dim": 32}).cuda()
-    eager, graphed = TrainingStep(copy.deepcopy(net)), TrainingStep(net, **memory)
-    eager._graphed.capturable = False
+    eager, graphed = (
+        TrainingStep(copy.deepcopy(net), cuda_graphs=False),
+        TrainingStep(net, **memory),
+    )
     for index in range(8):
         degraded = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8, device="cuda")
         clean = degraded.repeat_interleave(2, 2).repeat_interleave(2, 3)
