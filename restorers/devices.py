@@ -2,21 +2,24 @@
 
 import gc
 import itertools
-import os
 import platform
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from torch.autograd import profiler_legacy
 
 Device = str | torch.device | None
 
 _OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroups v2 and v1
+# Torch's allocator and C++'s, each on POSIX and on Windows. All come as a RuntimeError.
+_NO_MEMORY = "can't allocate memory", "not enough memory", "std::bad_alloc", "bad allocation"
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -65,23 +68,33 @@ def peak_memory(call: Callable[[], object], device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes to standard error
+    if not torch.autograd._profiler_enabled():
+        return _peak_on_cpu(call)
+    # A thread has one profiler, and this thread's is the user's.
+    gradients = torch.is_grad_enabled()
+    autocast = torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
+    with ThreadPoolExecutor(1, initializer=torch.set_grad_enabled, initargs=(gradients,)) as pool:
+        return pool.submit(autocast(_peak_on_cpu), call).result()
+
+
+def _peak_on_cpu(call: Callable[[], object]) -> int:
+    """With the older profiler: a process has one Kineto session, and ours would end the user's."""
     collecting = gc.isenabled()
+    torch.autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
     gc.disable()  # torch would print a warning if older garbage were freed while it watches
     try:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            call()
+        call()
     finally:
+        threads = torch.autograd._disable_profiler_legacy()
         if collecting:
             gc.enable()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    changes = (event.cpu_memory_usage() for events in threads for event in events)
     return max(itertools.accumulate(changes, initial=0))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     kinds = torch.OutOfMemoryError | MemoryError
-    return isinstance(error, kinds) or "can't allocate memory" in str(error)
+    return isinstance(error, kinds) or any(text in str(error) for text in _NO_MEMORY)
 
 
 def versions() -> dict[str, str]:
@@ -96,15 +109,46 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, so that a score does not depend on the hardware."""
-    matmul: Any = torch.backends.cuda.matmul
-    cudnn: Any = torch.backends.cudnn
-    # Reading `allow_tf32` raises once `fp32_precision` has been set; writing it sets both.
-    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    cudnn.conv.fp32_precision = "ieee"  # or it would inherit torch.backends.fp32_precision
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+    """No autocast, TF32 or bfloat16 products, so that a score does not depend on the hardware."""
+    with _ieee_while_needed, torch.autocast(device.type, enabled=False):
+        yield
+
+
+class _SharedIeee:
+    """Torch's settings are the process's, so the last thread to leave puts them back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                _set_ieee(self._undo)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+_ieee_while_needed = _SharedIeee()
+
+
+def _set_ieee(undo: ExitStack) -> None:
+    """A setting of "none" reads as its parent's, so each is read once its parents are cleared."""
+    # The public property for all of mkldnn writes another setting than it reads.
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    parents = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
+    for key in [*parents, ("cuda", "matmul"), ("mkldnn", "matmul")]:
+        undo.callback(write, *key, read(*key))
+        write(*key, "none")
+    # Torch raises where the older setting for products disagrees with the newer.
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+    write("generic", "all", "ieee")
+    for key in itertools.product(("cuda", "mkldnn"), ("conv", "rnn")):
+        if read(*key) != "ieee":  # cuDNN's default, once overwritten, could not be set again
+            undo.callback(write, *key, read(*key))
+            write(*key, "ieee")

@@ -56,7 +56,7 @@ class Inference:
         while True:
             try:
                 return self._in_tiles(image, side, exact, finish, progress)
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or side <= SMALLEST_SIDE:
                     raise
             side = max(SMALLEST_SIDE, side // 2)
