@@ -17,9 +17,16 @@ Model = TypeVar("Model", bound=nn.Module)
 _SETTINGS = {bool, int, float, str}
 
 
+def auto_precision(device: torch.device | str) -> str:
+    """bfloat16 on a GPU that has it, and float32 anywhere else."""
+    on_gpu = torch.device(device).type == "cuda"
+    has_it = on_gpu and torch.cuda.get_device_properties(device).major >= 8
+    return "bfloat16" if has_it else "float32"
+
+
 def mixed_precision(device: torch.device | str) -> AbstractContextManager[Any]:
     """bfloat16 autocast on a GPU that has it; anywhere else, nothing."""
-    if torch.device(device).type != "cuda" or torch.cuda.get_device_properties(device).major < 8:
+    if auto_precision(device) == "float32":
         return nullcontext()
     # Cached casts would outlive a graph's capture, and go stale.
     return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)

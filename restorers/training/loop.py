@@ -50,7 +50,7 @@ class _Loop:
     def __init__(self, run: Run, corpus: Corpus, team: Team) -> None:
         self.run, self.corpus, self.team = run, corpus, team
         self.config, self.device = config, device = run.config, team.device
-        self.position, saved = team.lead(partial(last_checkpoint, run, device.type == "cuda"))
+        self.position, saved = team.lead(partial(last_checkpoint, run, device))
         self.averaged = run.build().to(device)
         self.averaged.trained_for = config.trained_for()
         self.step = TrainingStep(
@@ -58,8 +58,7 @@ class _Loop:
             betas=config.betas,
             weight_decay=config.weight_decay,
             clip_norm=config.clip_norm,
-            accelerate=self.position.accelerated or device.type != "cuda",
-            precision=config.precision,
+            precision=self.position.precision,
             accumulate=config.accumulate,
             recompute=config.recompute,
             processes=team.size,

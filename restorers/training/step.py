@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restorers.acceleration import mixed_precision
+from restorers.acceleration import auto_precision
 from restorers.cuda_graphs import Graphed, GraphStatus
 from restorers.training.recomputing import recompute_layers
 
@@ -47,7 +47,8 @@ class TrainingStep:
         self._averages = {name: p.detach().clone() for name, p in self._weights.items()}
         self._device = next(net.parameters()).device
         on_gpu = self._device.type == "cuda"
-        self.accelerated = accelerate and on_gpu
+        if precision == "auto":
+            precision = auto_precision(self._device) if accelerate else "float32"
         # A replay sees no Python numbers, so what changes between steps lives on the device.
         self._lr = torch.zeros((), device=self._device)
         self._ema = torch.zeros((), device=self._device)
@@ -112,8 +113,7 @@ class TrainingStep:
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._precision == "bfloat16":
             return torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
-        automatic = self._precision == "auto" and self.accelerated
-        return mixed_precision(self._device) if automatic else nullcontext()
+        return nullcontext()
 
     def _backward(self, degraded: Tensor, clean: Tensor, weight: float, last: bool) -> Tensor:
         model = self.net if self._parallel is None else self._parallel

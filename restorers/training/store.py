@@ -4,12 +4,14 @@ import json
 import math
 import os
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from restorers.acceleration import auto_precision
 from restorers.files import append, remove_partial_files
 from restorers.models.checkpoint import BEST, FINAL, LATEST, read_checkpoint, read_header, save
 from restorers.training import board
@@ -22,7 +24,7 @@ _OWNER = ".owner"
 class Position:
     """How far a run has come. Its checkpoint's header holds this."""
 
-    accelerated: bool
+    precision: str  # the one that runs, never "auto"
     step: int = 0
     seconds: float = 0.0
     log_bytes: int = 0
@@ -31,15 +33,21 @@ class Position:
     unreported_loss: float | None = None  # while this step's validation and log line are to come
 
 
-def last_checkpoint(run: Run, on_gpu: bool) -> tuple[Position, dict[str, Tensor]]:
+def last_checkpoint(run: Run, device: torch.device) -> tuple[Position, dict[str, Tensor]]:
     """Where the run stands, with the trainer's tensors if it has begun."""
+    automatic = run.config.precision == "auto"
+    precision = auto_precision(device) if automatic else run.config.precision
     if not (run.folder / LATEST).exists():
-        return Position(accelerated=on_gpu), {}
+        return Position(precision), {}
     header, saved = read_checkpoint(run.folder / LATEST, training=True)
-    position = Position(**header["training"])
-    if position.accelerated and not on_gpu and run.config.precision == "auto":
+    record = {"precision": precision} | header["training"]
+    if automatic and "accelerated" in record:  # 0.2.1 recorded only whether it began on a GPU
+        on_any_gpu = precision if device.type == "cuda" else "bfloat16"
+        record["precision"] = on_any_gpu if record["accelerated"] else "float32"
+    position = Position(**{x.name: record[x.name] for x in fields(Position) if x.name in record})
+    if position.precision == "bfloat16" != precision:
         raise ValueError(
-            f"{run.folder} began on a GPU in bfloat16 and must go on there; "
+            f"{run.folder} began on a GPU, and needs one with bfloat16 to go on; "
             f"--redo {run.label} starts it again here"
         )
     return position, saved

@@ -3,7 +3,9 @@ import errno
 import io
 import os
 import signal
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,11 +14,14 @@ from PIL import Image
 
 import attnzoo
 import restorers
+from restorers.configs.schema import TrainConfig
 from restorers.configs.training import Training
 from restorers.files import exclusive
 from restorers.models.checkpoint import read_checkpoint
+from restorers.training.run import Run
 from restorers.training.schedule import learning_rate
 from restorers.training.step import TrainingStep
+from restorers.training.store import last_checkpoint
 from restorers.user_blocks import load_block
 from tests.restorers.runs import (
     board_of,
@@ -240,15 +245,50 @@ def test_identity_is_the_images_not_their_place(tiny, tmp_path, before_step, pho
         restorers.train(tiny, tmp_path / "out", **harmless)
 
 
-def test_a_run_that_began_on_a_gpu_does_not_go_on_elsewhere(tiny, tmp_path, before_step):
-    before_step(3, crash)
-    with pytest.raises(RuntimeError, match="power cut"):
-        restorers.train(tiny, tmp_path / "out", checkpoint_every=2)
-    path = tmp_path / "out/teaformer-light/seed-0/checkpoint.safetensors"
-    position = read_checkpoint(path)[0]["training"] | {"accelerated": True}
-    restorers.save(restorers.load(path), path, training=position)
-    with pytest.raises(ValueError, match="began on a GPU"):
-        restorers.train(tiny, tmp_path / "out", device="cpu")
+@pytest.fixture
+def begun(tiny, tmp_path, before_step):
+    """`begun(**record)` leaves a run at step 2, with `record` in the place of its precision."""
+
+    def begin(**record):
+        before_step(3, crash)
+        with pytest.raises(RuntimeError, match="power cut"):
+            restorers.train(tiny, tmp_path / "out", checkpoint_every=2, device="cpu")
+        run = Run(TrainConfig(**tiny), tmp_path / "out")
+        path = run.folder / "checkpoint.safetensors"
+        position = read_checkpoint(path)[0]["training"]
+        assert position.pop("precision") == "float32"
+        restorers.save(restorers.load(path), path, training=position | record)
+        return run
+
+    return begin
+
+
+def precision_on(card, run, monkeypatch):
+    properties = SimpleNamespace(major={"cpu": None, "T4": 7, "A100": 8}[card])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    return last_checkpoint(run, torch.device("cpu" if card == "cpu" else "cuda"))[0].precision
+
+
+def test_a_run_records_the_precision_that_its_card_has(tiny, tmp_path, monkeypatch):
+    run = Run(TrainConfig(**tiny), tmp_path)
+    found = [precision_on(card, run, monkeypatch) for card in ("cpu", "T4", "A100")]
+    assert found == ["float32", "float32", "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("record", "by_card"),
+    [
+        ({"precision": "float32"}, ["float32", "float32", "float32"]),
+        ({"precision": "bfloat16"}, [None, None, "bfloat16"]),
+        ({"accelerated": False}, ["float32", "float32", "float32"]),
+        ({"accelerated": True}, [None, "float32", "bfloat16"]),
+    ],
+)
+def test_a_run_goes_on_in_its_precision_or_not_at_all(begun, monkeypatch, record, by_card):
+    run = begun(**record)
+    for card, precision in zip(("cpu", "T4", "A100"), by_card, strict=True):
+        with nullcontext() if precision else pytest.raises(ValueError, match="began on a GPU"):
+            assert precision_on(card, run, monkeypatch) == precision
 
 
 def test_two_runs_cannot_share_a_folder(tiny, tmp_path):
