@@ -12,7 +12,7 @@ from skimage import data, metrics
 
 from restorers.data.images import read_image
 from restorers.data.resize import downscale
-from restorers.evaluation.metrics import box_ssim, psnr, ssim
+from restorers.metrics.fidelity import box_ssim, psnr, ssim
 
 from .cases import ON_GPU, Case, shape_of
 from .targets import OURS

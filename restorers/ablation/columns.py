@@ -9,10 +9,9 @@ import pandas as pd
 
 from restorers.ablation.results import Ablation
 from restorers.ablation.statistics import metrics_in
-from restorers.evaluation.results import DIGITS
+from restorers.metrics import METRICS
 from restorers.terminal import short_count
 
-_HIGHER_IS_BETTER = ("psnr", "ssim")
 _DIAGNOSTICS = {
     "shift_error": ("shift error", "{:.1e}"),
     "turn_error": ("turn error", "{:.1e}"),
@@ -62,11 +61,11 @@ def costs(ablation: Ablation) -> list[Column]:
 def scores(summary: pd.DataFrame, test_set: str = "", *, spread: bool = True) -> list[Column]:
     columns = []
     for metric in metrics_in(summary):
-        figure = f"{{:.{DIGITS[metric]}f}}".format
+        figure = f"{{:.{METRICS[metric].digits}f}}".format
         cells = _printed(summary[metric], figure)
         if spread:
             cells = _plus_or_minus(cells, _printed(summary[f"{metric}_std"], figure))
-        better = "higher" if metric in _HIGHER_IS_BETTER else "lower"
+        better = METRICS[metric].better
         columns.append(Column(metric.upper(), cells, test_set=test_set, better=better))
     return columns
 

@@ -127,7 +127,7 @@ class Bench:
         (scores,) = evaluation.sets
 
         def means(of: SetScore) -> dict[str, float]:
-            return {key: getattr(of, key) for key in ("psnr", "ssim", *evaluation.metrics)}
+            return {key: of.values[key] for key in ("psnr", "ssim", *evaluation.metrics)}
 
         return {
             "means": means(scores),

@@ -10,10 +10,10 @@ import yaml
 from matplotlib.figure import Figure
 
 from restorers.ablation import columns, curves, plots
+from restorers.ablation.config import AblationConfig
 from restorers.ablation.crops import Comparison
 from restorers.ablation.results import Ablation
 from restorers.ablation.statistics import CONFIDENCE, seed_gains
-from restorers.configs.study import AblationConfig
 from restorers.devices import versions
 
 _TEMPLATES = jinja2.Environment(

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from restorers.ablation import statistics, wording
-from restorers.configs.study import AblationConfig
+from restorers.ablation.config import AblationConfig
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from restorers.ablation.config import AblationConfig, labelled
 from restorers.ablation.curves import read_logs
 from restorers.ablation.measuring import Bench, Measured, declarations
 from restorers.ablation.page import Evidence
@@ -13,7 +14,6 @@ from restorers.ablation.report import write_report
 from restorers.ablation.results import Ablation, summarise
 from restorers.ablation.wording import Setting
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
-from restorers.configs.study import AblationConfig, labelled
 from restorers.data.sets import Source
 from restorers.devices import Device
 from restorers.evaluation.cost import restorer_cost

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from scipy.special import stdtrit
 
-from restorers.configs.tasks import METRICS
+from restorers.metrics import METRICS
 
 CONFIDENCE = 0.95
 

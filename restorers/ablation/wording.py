@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from restorers.ablation.config import AblationConfig
 from restorers.ablation.statistics import CONFIDENCE, metrics_in
-from restorers.configs.study import AblationConfig
 
 Line = dict[Any, Any]  # of results.csv
 

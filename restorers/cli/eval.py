@@ -1,6 +1,5 @@
 """`attnzoo eval`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -9,7 +8,7 @@ import restorers
 from restorers.cli import options
 
 if TYPE_CHECKING:
-    from restorers.evaluation.results import Evaluation
+    from restorers.evaluation.results import Evaluation, Scores
 
 
 def evaluate(
@@ -31,7 +30,7 @@ def evaluate(
         str | None,
         Option(
             metavar="NAME",
-            help="super-resolution, denoising, defocus, dual-pixel, all-in-one or pairs.  "
+            help="Such as super-resolution, denoising, defocus, dual-pixel, all-in-one or pairs.  "
             "[default: what the model was trained for]",
         ),
     ] = None,
@@ -42,7 +41,7 @@ def evaluate(
     ] = None,
     metrics: Annotated[
         list[str] | None,
-        Option(metavar="A,B", help="Of psnr, ssim, mae and lpips.  [default: the task's]"),
+        Option(metavar="A,B", help="Such as psnr,ssim,mae,lpips.  [default: the task's]"),
     ] = None,
     self_ensemble: Annotated[
         bool, Option("--self-ensemble", help="Average over the eight turns and flips.")
@@ -70,7 +69,7 @@ def evaluate(
         device=device,
     )
     if as_json:
-        print_json({"model": model, **asdict(scores)})
+        print_json({"model": model, **scores.as_dict()})
     else:
         print_table(score_rows(model, scores), left=("model", "set"))
         note(f"{scores.task}; {scores.protocol}")
@@ -78,17 +77,17 @@ def evaluate(
 
 def score_rows(model: str, scores: "Evaluation") -> list[dict[str, str]]:
     """A row for each set, after those of its parts. All-in-one work also reports their mean."""
-    from restorers.evaluation.results import DIGITS
+    from restorers.metrics import METRICS
 
-    rows: list[tuple[str, int, object]] = [
+    rows: list[tuple[str, int, Scores]] = [
         (each.name, len(each.images), each)
         for whole in scores.sets
         for each in (*whole.parts, whole)
     ]
-    if scores.task.startswith("all-in-one") and len(scores.sets) > 1:
+    if scores.balanced and len(scores.sets) > 1:
         rows.append(("mean", sum(len(each.images) for each in scores.sets), scores))
     return [
         {"model": model, "set": name, "images": str(count)}
-        | {key.upper(): f"{getattr(values, key):.{DIGITS[key]}f}" for key in scores.metrics}
-        for name, count, values in rows
+        | {key.upper(): f"{row.values[key]:.{METRICS[key].digits}f}" for key in scores.metrics}
+        for name, count, row in rows
     ]

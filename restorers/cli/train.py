@@ -1,6 +1,5 @@
 """`attnzoo train`."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
@@ -51,8 +50,8 @@ def train(
     if not leading():
         return
     if as_json:
-        scores = asdict(trained.scores) if trained.scores else {}
-        baseline = asdict(trained.baseline) if trained.baseline else None
+        scores = trained.scores.as_dict() if trained.scores else {}
+        baseline = trained.baseline.as_dict() if trained.baseline else None
         print_json({"folder": trained.folder, **scores, trained.baseline_name: baseline})
     elif trained.scores and trained.baseline:
         rows = score_rows(trained.folder.parent.name, trained.scores)

@@ -19,7 +19,18 @@ PAIR_MARK = "::"  # between a folder of inputs and that of their originals
 
 
 def listed(value: Any) -> Any:
+    if value is None:
+        return []
     return value if isinstance(value, list | tuple | range) else [value]
+
+
+def comma_separated(value: Any) -> Any:
+    """`15,25` on a command line is two items."""
+    return [
+        part
+        for item in listed(value)
+        for part in (item.replace(",", " ").split() if isinstance(item, str) else [item])
+    ]
 
 
 def as_path(value: Any) -> Any:
@@ -27,8 +38,7 @@ def as_path(value: Any) -> Any:
 
 
 def as_paths(value: Any) -> Any:
-    items = [] if value is None else listed(value)
-    return [as_path(item) for item in items]
+    return [as_path(item) for item in listed(value)]
 
 
 def _check_label(label: str) -> str:
@@ -49,13 +59,19 @@ Positive = Annotated[float, Field(gt=0)]
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, values: Any) -> Any:
         if isinstance(values, dict):
+            known = cls.known_keys()
             for key, value in values.items():
-                if key not in cls.model_fields:
-                    raise unknown("key", str(key), list(cls.model_fields))
-                if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
+                if key not in known:
+                    raise unknown("key", str(key), known)
+                field = cls.model_fields.get(key)
+                if field and field.annotation in (int, float) and isinstance(value, bool):
                     raise ValueError(f"{key}: expected a number, not {value}")
         return values

@@ -27,7 +27,7 @@ Reader = Callable[[Path, Decoding], Decoded]
 
 @dataclass(frozen=True)
 class Example:
-    """An original and its inputs: none where noise makes them, and two for dual pixels."""
+    """An original and its inputs: none where a degradation makes them, and two for dual pixels."""
 
     name: str
     path: Path
@@ -35,10 +35,11 @@ class Example:
     views: tuple[Pixels, ...]
     digests: tuple[str, ...]  # of the original, then of the inputs that came from files
     detail: np.ndarray
+    scale: int
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        return (self.views or [self.clean])[0].shape[:2]
+        return tuple(side // self.scale for side in self.clean.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_example(
     name = (inputs or [path])[0].relative_to(images.folder).as_posix()
     views = (*shrunk, *(view.images[0] for view in given))
     digests = tuple(each.digest for each in (original, *given))
-    return Example(name, path, clean, views, digests, original.detail)
+    return Example(name, path, clean, views, digests, original.detail, decoding.scale)
 
 
 def read_examples(sets: Sequence[ImageSet], decoding: Decoding) -> list[list[Example]]:

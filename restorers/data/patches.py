@@ -12,7 +12,6 @@ from torch import Tensor
 
 from restorers.data.decoding import Pixels
 from restorers.data.images import as_floats
-from restorers.data.noise import Noise
 from restorers.data.pairs import Example
 
 Batch = tuple[Tensor, Tensor]
@@ -32,7 +31,7 @@ class Patches:
         groups: Sequence[Sequence[Example]],
         patch_size: int,
         batch_size: int,
-        noise: Noise | None = None,
+        degrade: Callable[[np.ndarray, np.random.Generator], np.ndarray] | None = None,
         mixup: float | None = None,
     ) -> None:
         fitting = [[x for x in group if min(x.input_size) >= patch_size] for group in groups]
@@ -47,7 +46,7 @@ class Patches:
                 )
         self.examples = [example for fit in fitting for example in fit]
         self.patch_size, self.batch_size = patch_size, batch_size
-        self.noise, self.mixup = noise, mixup
+        self.degrade, self.mixup = degrade, mixup
         self._bounds = np.cumsum([0, *map(len, fitting)])
         self._corners = np.array([x.input_size for x in self.examples]) - patch_size + 1
 
@@ -64,12 +63,12 @@ class Patches:
             chosen = random.integers(self._bounds[groups], self._bounds[groups + 1])
         corners = random.integers(self._corners[chosen]).tolist()
         orientations = random.integers(8, size=count).tolist()
-        noise_seeds = random.integers(2**63, size=count).tolist()
+        degradation_seeds = random.integers(2**63, size=count).tolist()
 
         @cache
         def sample(n: int) -> tuple[np.ndarray, np.ndarray]:
             example = self.examples[chosen[n]]
-            return self._sample(example, corners[n], orientations[n], noise_seeds[n])
+            return self._sample(example, corners[n], orientations[n], degradation_seeds[n])
 
         # An empty slice still has the batch's type and sides.
         wanted = range(count)[samples]
@@ -87,7 +86,7 @@ class Patches:
         return degraded, clean
 
     def _sample(
-        self, example: Example, corner: list[int], orientation: int, noise_seed: int
+        self, example: Example, corner: list[int], orientation: int, degradation_seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
         def crop(image: Pixels) -> np.ndarray:
             zoom = image.shape[0] // example.input_size[0]
@@ -95,8 +94,8 @@ class Patches:
             return _oriented(image[rows, columns], orientation)
 
         clean = crop(example.clean)
-        if self.noise and not example.views:
-            degraded = self.noise.for_training(clean, np.random.default_rng(noise_seed))
+        if self.degrade and not example.views:
+            degraded = self.degrade(clean, np.random.default_rng(degradation_seed))
         else:
             views = [crop(view) for view in example.views]
             degraded = np.dstack(views) if views[1:] else views[0]

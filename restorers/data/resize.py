@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _BAND = 2**15  # values worked on at a time, so that their sums stay in the processor's cache
 
@@ -22,26 +22,12 @@ def downscale(image: np.ndarray, scale: int) -> np.ndarray:
     return image
 
 
-class Bicubic(nn.Module):
-    """Bicubic upscaling with a restorer's interface: the baseline of every table."""
-
-    def __init__(self, scale: int, in_channels: int = 3) -> None:
-        super().__init__()
-        if scale < 1:
-            raise ValueError(f"scale must be at least 1, not {scale}")
-        self.scale = scale
-        self.in_channels = in_channels
-
-    def forward(self, image: Tensor) -> Tensor:
-        for axis in (2, 3):
-            sources, weights = _taps(
-                image.shape[axis], image.shape[axis] * self.scale, image.device
-            )
-            image = _weighted(image, axis, sources, weights.to(image.dtype))
-        return image
-
-    def macs(self, height: int, width: int) -> int:
-        return 4 * self.in_channels * height * width * (self.scale + self.scale**2)
+def upscale(images: Tensor, scale: int) -> Tensor:
+    """Enlarge (B, C, H, W) floats, without rounding."""
+    for axis in (2, 3):
+        sources, weights = _taps(images.shape[axis], images.shape[axis] * scale, images.device)
+        images = _weighted(images, axis, sources, weights.to(images.dtype))
+    return images
 
 
 def _weighted(image: Tensor, axis: int, sources: Tensor, weights: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from restorers.diagnostics.equivariance import equivariance_errors
 from restorers.diagnostics.generalisation import srga_scores
 from restorers.diagnostics.ntk import Fresh, mean_ntk_condition
 from restorers.diagnostics.probe import Probe
-from restorers.diagnostics.samples import Degrade
+from restorers.tasks.base import Degradation
 
 
 def table_columns(
-    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degrade | None = None
+    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degradation | None = None
 ) -> dict[str, float]:
     """shift_error, turn_error, flip_error, ntk and srga. Lower is better in each.
 

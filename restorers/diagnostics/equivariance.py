@@ -11,7 +11,8 @@ from torch import Tensor
 
 from attnzoo.symmetry import FLIPS, TURNS, Transform
 from restorers.diagnostics.probe import Model, Probe, probed
-from restorers.diagnostics.samples import Degrade, crop, photos
+from restorers.diagnostics.samples import crop, photos
+from restorers.tasks.base import Degradation
 
 SIZE = 96
 DIAGONAL = tuple(Transform((step, step)) for step in range(1, 9))
@@ -29,7 +30,7 @@ class Error:
 
 
 def equivariance_errors(
-    model: Model, *, size: int = SIZE, degrade: Degrade | None = None
+    model: Model, *, size: int = SIZE, degrade: Degradation | None = None
 ) -> dict[str, Error]:
     """The errors for "shift", "turn" and "flip", on an input that is `size` pixels wide.
 
@@ -51,7 +52,7 @@ def shift_errors(
     most: int = 8,
     *,
     size: int = SIZE,
-    degrade: Degrade | None = None,
+    degrade: Degradation | None = None,
     track: Callable[[Sequence[Transform]], Iterable[Transform]] = iter,
 ) -> np.ndarray:
     """`Error.of_change` for every shift up to `most` pixels, indexed by [down, right]."""
@@ -70,7 +71,7 @@ def check_size(size: int, most: int = 1) -> None:
         raise ValueError(f"at a size of {size}, shifts must be from 1 to {size // 3}, not {most}")
 
 
-def _photo(probe: Probe, size: int, degrade: Degrade | None) -> Tensor:
+def _photo(probe: Probe, size: int, degrade: Degradation | None) -> Tensor:
     check_size(size)
     return photos(probe.channels, probe.scale, degrade, count=1)[0]
 

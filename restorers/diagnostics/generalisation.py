@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from attnzoo.suggest import unknown
 from restorers.diagnostics import samples
 from restorers.diagnostics.probe import Model, Probe, probed
+from restorers.tasks.base import Degradation
 
 PATCHES, SIDE, COMPONENTS = 800, 16, 300
 BLUR, NOISE = 1.0, 15 / 255  # σ, in the input's pixels and of its range
@@ -70,7 +71,7 @@ def srga_scores(
     layer: str | None = None,
     patches: int = PATCHES,
     patch_size: int = SIDE,
-    degrade: samples.Degrade | None = None,
+    degrade: Degradation | None = None,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
 ) -> dict[str, float]:
     """The SRGA for added "blur" and for added "noise", at the input of `layer`.

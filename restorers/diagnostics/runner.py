@@ -11,12 +11,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from attnzoo.suggest import unknown
+from restorers.configs.reading import checked
 from restorers.data.images import read_image, with_channels
 from restorers.data.sets import Source
 from restorers.devices import Device, pick_device
 from restorers.diagnostics import equivariance, generalisation, influence, ntk, pictures, samples
 from restorers.diagnostics.probe import Probe
 from restorers.diagnostics.subjects import Subject, open_subject
+from restorers.tasks import Denoising
+from restorers.tasks.base import Degradation
+from restorers.tasks.config import TaskConfig
 from restorers.terminal import progress_bars, report_progress
 from restorers.user_blocks import failure_in_user_code
 
@@ -57,7 +61,7 @@ def diagnose(
     patches: int = generalisation.PATCHES,
     patch_size: int = generalisation.SIDE,
     sigma: float | None = None,
-    degrade: samples.Degrade | None = None,
+    degrade: Degradation | None = None,
     fresh: ntk.Fresh | None = None,
     channels: int | None = None,
     float64: bool = False,
@@ -88,7 +92,7 @@ def diagnose(
     probe = Probe(subject.net, pick_device(device) if named else device, channels, float64 or block)
     if named and subject.kind != "model":
         result.notes.append("Equivariance is measured with random weights.")
-    degrade = degrade or _usual_noise(probe, sigma, result.notes)
+    degrade = degrade or _usual_degradation(probe, sigma, result.notes)
     if probe.is_random():
         result.notes.append("The model is random even in eval mode, and that counts as error.")
     layer = generalisation.feature_layer(probe, layer)
@@ -134,11 +138,14 @@ def diagnose(
     return result
 
 
-def _usual_noise(probe: Probe, sigma: float | None, notes: list[str]) -> samples.Degrade | None:
-    """That of `sigma`, or else the middle level at which a checkpoint of ours is scored."""
-    levels = (getattr(probe.net, "trained_for", None) or {}).get("test_sigma")
-    if sigma is None and levels:
-        sigma = median(levels)
+def _usual_degradation(probe: Probe, sigma: float | None, notes: list[str]) -> Degradation | None:
+    """Noise of `sigma`, or else what the model was trained on: for noise, its middle test level."""
+    record = getattr(probe.net, "trained_for", None)
+    if sigma is None and record:
+        task = checked(TaskConfig, record).task_for(probe.scale, probe.channels)
+        if not isinstance(task, Denoising):
+            return task.degrade_repeatably if task.synthetic else None
+        sigma = median(task.scored_sigmas)
         notes.append(f"The inputs have noise of σ {sigma:g}.")
     return None if sigma is None else samples.with_noise(sigma, probe.scale)
 
@@ -161,9 +168,7 @@ def _usual_measures(
     return [measure for measure in MEASURES if measure not in obstacles]
 
 
-def _shown(
-    image: Source | None, probe: Probe, size: int, degrade: samples.Degrade | None
-) -> Tensor:
+def _shown(image: Source | None, probe: Probe, size: int, degrade: Degradation | None) -> Tensor:
     """The middle of the user's image, or of the default photo."""
     if image is None:
         photo = samples.photos(probe.channels, probe.scale, degrade, count=1)[0]

@@ -1,6 +1,5 @@
 """The photos on which models are measured. They are fixed, so that figures compare."""
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,12 +7,10 @@ import torch
 from torch import Tensor
 
 from restorers.data.images import as_floats, read_image, with_channels
-from restorers.data.noise import Noise
 from restorers.data.resize import downscale
 from restorers.data.sets import find_sets
-
-Degrade = Callable[[np.ndarray], np.ndarray]
-"""From a clean (H, W, C) uint8 image to a model's input: uint8, or floats in [0, 1]."""
+from restorers.tasks import Denoising
+from restorers.tasks.base import Degradation
 
 
 @cache
@@ -25,7 +22,7 @@ def _clean() -> tuple[np.ndarray, ...]:
 
 
 def photos(
-    channels: int, scale: int = 1, degrade: Degrade | None = None, count: int | None = None
+    channels: int, scale: int = 1, degrade: Degradation | None = None, count: int | None = None
 ) -> list[Tensor]:
     """The default photos as a model's (C, H, W) inputs: through `degrade`, or made smaller."""
     inputs = []
@@ -40,11 +37,11 @@ def photos(
     return inputs
 
 
-def with_noise(sigma: float, scale: int) -> Degrade:
+def with_noise(sigma: float, scale: int) -> Degradation:
     """Shrinks by `scale`, then adds Gaussian noise."""
     if not (sigma == 0 or 1 <= sigma <= 255):
         raise ValueError(f"a sigma is on the scale 0 to 255, as in 25, not {sigma}")
-    return lambda x: Noise(()).for_scoring(downscale(x, scale) if scale > 1 else x, sigma)
+    return lambda x: Denoising().test_input(downscale(x, scale) if scale > 1 else x, sigma)
 
 
 def as_input(image: np.ndarray, channels: int) -> Tensor:

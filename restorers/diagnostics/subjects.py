@@ -12,11 +12,10 @@ import attnzoo
 from attnzoo.seeding import seeded
 from attnzoo.testing import perturb
 from restorers.acceleration import uncompiled
-from restorers.configs.schema import BICUBIC
-from restorers.data.resize import Bicubic
 from restorers.data.sets import Source
 from restorers.diagnostics.ntk import Fresh
 from restorers.models import Restorer, build
+from restorers.models.baselines import BICUBIC, Bicubic
 from restorers.models.checkpoint import load
 from restorers.models.naming import Kind, build_named, kind_of
 from restorers.user_blocks import with_blocks_loaded

@@ -1,35 +1,51 @@
-"""The scores of an image, of a set, and of several sets."""
+"""The scores of an image, of a dataset, and of several datasets."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
-from restorers.configs.tasks import METRICS
-
-DIGITS = {"psnr": 3, "ssim": 4, "mae": 4, "lpips": 4}  # as tables print them
+from restorers.metrics import METRICS
 
 
 @dataclass(frozen=True)
-class ImageScore:
+class Scores:
+    """Each metric is also an attribute, as `psnr`, which is None if it was not computed."""
+
+    values: dict[str, float]
+
+    def __getattr__(self, metric: str) -> Any:
+        if metric not in METRICS:
+            raise AttributeError(f"{type(self).__name__} has no attribute {metric!r}")
+        return self.values.get(metric)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        fields = {
+            key: [each.as_dict() for each in value] if isinstance(value, list) else value
+            for key, value in vars(self).items()
+            if key not in ("values", "balanced")
+        }
+        name = {"name": fields["name"]} if "name" in fields else {}
+        return name | {metric: self.values.get(metric) for metric in METRICS} | fields
+
+
+def means(scores: Sequence[Scores]) -> dict[str, float]:
+    return {metric: fmean(each.values[metric] for each in scores) for metric in scores[0].values}
+
+
+@dataclass(frozen=True)
+class ImageScore(Scores):
     name: str
-    psnr: float
-    ssim: float
     tiles: int
-    mae: float
-    lpips: float | None
 
 
 @dataclass(frozen=True)
-class SetScore:
+class SetScore(Scores):
     """The mean over a set's images."""
 
     name: str
-    psnr: float
-    ssim: float
-    mae: float
-    lpips: float | None
     tiled: int
     images: list[ImageScore]
     parts: list["SetScore"]
@@ -44,18 +60,13 @@ class SetScore:
             )
             for part in sorted(set(parts) - {""})
         ]
-        tiled = sum(image.tiles > 1 for image in images)
-        return cls(name, **_means(images), tiled=tiled, images=images, parts=inner)
+        return cls(means(images), name, sum(image.tiles > 1 for image in images), images, inner)
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Scores):
     """The mean over the sets."""
 
-    psnr: float
-    ssim: float
-    mae: float
-    lpips: float | None
     task: str
     scale: int
     protocol: str
@@ -64,15 +75,8 @@ class Evaluation:
     tiled: int
     """How many images were too large to run whole."""
     sets: list[SetScore]
-
-    @classmethod
-    def of(
-        cls, sets: list[SetScore], task: str, scale: int, protocol: str, metrics: tuple[str, ...]
-    ) -> Self:
-        tiled = sum(each.tiled for each in sets)
-        protocol += f"; images tiled to fit in memory: {tiled}" if tiled else ""
-        facts: dict[str, Any] = {"task": task, "scale": scale, "protocol": protocol}
-        return cls(**_means(sets), **facts, metrics=metrics, tiled=tiled, sets=sets)
+    balanced: bool
+    """Whether the table ends with the mean."""
 
     def save(self, path: Path) -> None:
         """A CSV file with a line for each image."""
@@ -84,13 +88,7 @@ class Evaluation:
         for each in self.sets:
             parts = {x.name: part.name.split()[-1] for part in each.parts for x in part.images}
             lines += [
-                {"set": each.name, "part": parts.get(x.name), "image": x.name} | asdict(x)
+                {"set": each.name, "part": parts.get(x.name), "image": x.name} | x.as_dict()
                 for x in each.images
             ]
-        frame = pd.DataFrame(lines)[["set", "part", "image", *METRICS, "tiles"]]
-        write_csv(path, frame.dropna(axis="columns", how="all"))
-
-
-def _means(scores: Sequence[ImageScore] | Sequence[SetScore]) -> dict[str, Any]:
-    columns = {name: [getattr(each, name) for each in scores] for name in METRICS}
-    return {name: None if None in values else fmean(values) for name, values in columns.items()}
+        write_csv(path, pd.DataFrame(lines).drop(columns="name").dropna(axis="columns", how="all"))

@@ -8,17 +8,18 @@ import torch
 from torch import nn
 
 from attnzoo.counting import evaluating
+from restorers.configs.fields import listed
 from restorers.configs.reading import checked
-from restorers.configs.tasks import DENOISING, DUAL_PIXEL, SUPER_RESOLUTION, TASKS, TaskKeys
-from restorers.data.sets import Source
-from restorers.data.tasks import DUAL_CHANNELS, Identity, Task
+from restorers.data.sets import Source, find_sets
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cases import Case, cases_of
-from restorers.evaluation.protocol import Protocol
-from restorers.evaluation.results import Evaluation, ImageScore, SetScore
+from restorers.evaluation.results import Evaluation, ImageScore, SetScore, means
+from restorers.models.baselines import Identity
 from restorers.models.ensemble import SelfEnsemble
 from restorers.restoring.inference import Inference
 from restorers.restoring.opening import open_model
+from restorers.tasks import TASKS, Denoising, DualPixel, SuperResolution
+from restorers.tasks.config import TaskConfig
 from restorers.terminal import note, progress_bars
 
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
@@ -45,16 +46,17 @@ def evaluate(
     """
     table = None if save is None else _csv_path(save)
     net, own_scale = open_model(model, scale, blocks)
-    keys = _task_keys(net, own_scale, task, sigma, metrics)
-    channels = getattr(net, "in_channels", DUAL_CHANNELS if keys.task == DUAL_PIXEL else 3)
+    config = _task_config(net, own_scale, task, sigma, metrics)
+    channels = TASKS[config.task].usual_channels
     if isinstance(net, Identity):  # it takes whatever the task gives it
-        channels = DUAL_CHANNELS if keys.task == DUAL_PIXEL else None
         net = Identity(channels or 3)
-    chosen = Task(keys, own_scale, channels)
-    sets = chosen.find(data, "test")
+    else:
+        channels = getattr(net, "in_channels", channels or 3)
+    chosen = config.task_for(own_scale, channels)
+    sets = find_sets(data, "test", chosen.find)
     if not sets:
         raise ValueError("no data to score on")
-    cases = cases_of(sets, chosen, Protocol.of(chosen))
+    cases = cases_of(sets, chosen, config.protocol(chosen))
     if isinstance(model, nn.Module):
         device = device or next((weight.device for weight in model.parameters()), None)
     device = pick_device(device)
@@ -78,30 +80,32 @@ def _csv_path(save: Source) -> Path:
     return path
 
 
-def _task_keys(net: nn.Module, scale: int, task: str | None, sigma: Any, metrics: Any) -> TaskKeys:
+def _task_config(
+    net: nn.Module, scale: int, task: str | None, sigma: Any, metrics: Any
+) -> TaskConfig:
     """What was asked for; else what the checkpoint says; else the one task that could be meant."""
-    record = getattr(net, "trained_for", None)
-    known = checked(TaskKeys, record) if record else None
+    record = getattr(net, "trained_for", None) or {}
     if task is None:
-        if known:
-            task = known.task
+        if record:
+            task = record["task"]
         elif scale > 1:
-            task = SUPER_RESOLUTION
-        elif getattr(net, "in_channels", 3) == DUAL_CHANNELS:
-            task = DUAL_PIXEL
+            task = SuperResolution.name
+        elif getattr(net, "in_channels", 3) == DualPixel.usual_channels:
+            task = DualPixel.name
         elif sigma is not None:
-            task = DENOISING
+            task = Denoising.name
         else:
+            others = ", ".join(name for name, each in TASKS.items() if not each.enlarges)
             raise ValueError(
                 "this model's scale is 1, and it doesn't say what it was trained for: "
-                f"pass --task with one of {', '.join(TASKS[1:])}"
+                f"pass --task with one of {others}"
             )
-    values = {"task": task, "test_sigma": sigma, "metrics": metrics}
     flags = {"task": "--task", "test_sigma": "--sigma", "metrics": "--metrics"}
-    keys = checked(TaskKeys, values, flags)
-    if known and known.task == keys.task and not keys.test_sigma:
-        return keys.model_copy(update={"test_sigma": known.test_sigma})
-    return keys
+    task = checked(TaskConfig, {"task": task}, flags).task
+    values = record if record.get("task") == task else {"task": task}
+    if listed(sigma):
+        values = values | {"test_sigma": sigma}
+    return checked(TaskConfig, values | {"metrics": metrics}, flags)
 
 
 def _in_turn(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -125,9 +129,12 @@ def score(
         SetScore.of(name, [next(images) for _ in each], [case.part for case in each])
         for name, each in sets.items()
     ]
-    protocol = cases[0].protocol
+    task, protocol, tiled = cases[0].task, cases[0].protocol, sum(each.tiled for each in scores)
     words = f"{protocol}{'; self-ensemble of 8' * isinstance(net, SelfEnsemble)}"
-    return Evaluation.of(scores, str(cases[0].task), scale, words, protocol.metrics)
+    words += f"; images tiled to fit in memory: {tiled}" if tiled else ""
+    return Evaluation(
+        means(scores), str(task), scale, words, protocol.metrics, tiled, scores, task.balanced
+    )
 
 
 def _score_image(inference: Inference, case: Case) -> ImageScore:
@@ -140,4 +147,4 @@ def _score_image(inference: Inference, case: Case) -> ImageScore:
     if output.tiles > 1:
         note(f"{pair.path} was cut into {output.tiles} tiles to fit, which changes its score")
     values = case.protocol.score(output.pixels, pair.clean, inference.device)
-    return ImageScore(name=pair.name, tiles=output.tiles, **values)
+    return ImageScore(values, pair.name, output.tiles)

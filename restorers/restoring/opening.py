@@ -9,10 +9,8 @@ import torch
 from torch import nn
 
 from restorers.acceleration import uncompiled, unoptimized
-from restorers.configs.schema import BICUBIC, IDENTITY
-from restorers.data.resize import Bicubic
 from restorers.data.sets import Source
-from restorers.data.tasks import Identity
+from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
 from restorers.models.checkpoint import load
 
 

@@ -13,7 +13,6 @@ from torch import nn
 from restorers.acceleration import optimize, release
 from restorers.data.images import Photo, read_photo
 from restorers.data.sets import Source
-from restorers.data.tasks import DUAL_CHANNELS
 from restorers.data.writing import check_writable, holds_16_bits, write_photo
 from restorers.devices import Device, free_memory, is_out_of_memory, pick_device
 from restorers.models.ensemble import SelfEnsemble
@@ -22,6 +21,7 @@ from restorers.restoring.opening import open_model
 from restorers.restoring.photos import both_views, restore_photo, side_by_side
 from restorers.restoring.planning import Job, plan, with_right_views
 from restorers.shipped import default_model
+from restorers.tasks.base import DUAL_CHANNELS
 from restorers.terminal import note, progress_bars, report_progress
 
 TILE = 768

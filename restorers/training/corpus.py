@@ -1,22 +1,20 @@
 """A job's images, read and checked before the first step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-import numpy as np
 from torch import nn
 
-from restorers.configs.schema import Job
-from restorers.configs.tasks import ALL_IN_ONE, SUPER_RESOLUTION
 from restorers.data.overlap import overlaps
 from restorers.data.pairs import Example, read_examples
 from restorers.data.patches import Batch, Patches
-from restorers.data.sets import ImageSet
-from restorers.data.tasks import Task
+from restorers.data.sets import ImageSet, find_sets
 from restorers.evaluation.cases import Case, cases_of
-from restorers.evaluation.protocol import Protocol
+from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
+from restorers.tasks.base import Degradation, Task
 from restorers.terminal import note
+from restorers.training.config import Job
 
 
 @dataclass(frozen=True)
@@ -35,23 +33,25 @@ class Corpus:
     @property
     def baseline(self) -> nn.Module:
         """What scores the input itself."""
-        return self.task.baseline()
+        scale, channels = self.task.scale, self.task.channels or 3
+        return Bicubic(scale, channels) if scale > 1 else Identity(channels)
 
     @property
     def baseline_name(self) -> str:
-        return self.task.baseline_name
+        return BICUBIC if self.task.scale > 1 else IDENTITY
 
     @property
-    def degrade(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        """What makes an input from a clean 8-bit image; None if inputs only come from files."""
-        return self.task.degrade if self.task.noise or self.task.name == SUPER_RESOLUTION else None
+    def degrade(self) -> Degradation | None:
+        """None if inputs only come from files."""
+        return self.task.degrade_repeatably if self.task.synthetic else None
 
 
 def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
-    task = Task(job, scale, channels)
-    training = task.find(job.data, "train")
-    validation, test = task.find(job.val_data, "val"), task.find(job.test_data, "test")
-    quick, full = Protocol.of(task, with_lpips=False), Protocol.of(task, with_lpips=bool(test))
+    task = job.task_for(scale, channels)
+    training = find_sets(job.data, "train", task.find)
+    validation = find_sets(job.val_data, "val", task.find)
+    test = find_sets(job.test_data, "test", task.find)
+    quick, full = job.protocol(task, networks=False), job.protocol(task, networks=bool(test))
     note(f"Training data: {', '.join(_described(images, task) for images in training)}")
     examples = read_examples([*training, *validation, *test], task.decoding)
     trained_on, held_out = examples[: len(training)], examples[len(training) :]
@@ -61,7 +61,7 @@ def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
             protocol.check(example.path, example.clean.shape)
     everything = list(chain(*trained_on))
     _check_overlap(everything, list(chain(*held_out)), job.allow_overlap)
-    groups = _by_degradation(trained_on) if task.name == ALL_IN_ONE else [everything]
+    groups = _by_degradation(trained_on) if task.balanced else [everything]
     return Corpus(
         task,
         [f"{each.name}:{'+'.join(each.digests)}" for each in everything],
@@ -72,7 +72,7 @@ def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
 
 
 def _described(images: ImageSet, task: Task) -> str:
-    kind = "pairs" if images.inputs else "images, with noise" if task.noise else "images"
+    kind = "pairs" if images.inputs else task.trains_on
     return f"{images.name} ({len(images.files)} {kind})"
 
 
@@ -103,7 +103,7 @@ def _stages(job: Job, task: Task, groups: list[list[Example]]) -> dict[int, Patc
     for stage in job.all_stages:
         where = f"from step {stage.start} on, " if stage.start else ""
         try:
-            patches = Patches(groups, stage.patch_size, stage.batch_size, task.noise, job.mixup)
+            patches = Patches(groups, stage.patch_size, stage.batch_size, task.degrade, job.mixup)
         except ValueError as error:
             raise ValueError(f"{where}{error}") from None
         if skipped := patches.skipped:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import attnzoo
-from restorers.configs.schema import TrainConfig
 from restorers.configs.training import Optimisation
 from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
@@ -17,6 +16,7 @@ from restorers.models import build
 from restorers.models.checkpoint import BEST, FINAL, LATEST, check_format
 from restorers.models.presets import backbone_defaults
 from restorers.terminal import note
+from restorers.training.config import TrainConfig
 from restorers.training.initial import InitialWeights
 from restorers.user_blocks import failure_in_user_code, source_digests, with_blocks_loaded
 

@@ -11,13 +11,14 @@ import torch
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
-from restorers.configs.schema import BICUBIC, TrainConfig
 from restorers.data.sets import Source
 from restorers.devices import Device
 from restorers.evaluation.scoring import Evaluation, score
+from restorers.models.baselines import BICUBIC
 from restorers.models.checkpoint import FINAL, load, read_checkpoint, trained_for
 from restorers.terminal import note, progress_bars, quiet
 from restorers.training import generators
+from restorers.training.config import TrainConfig
 from restorers.training.corpus import Corpus, read_corpus
 from restorers.training.loop import fit
 from restorers.training.run import Run
@@ -77,8 +78,9 @@ def with_initial_task(values: dict[str, Any]) -> dict[str, Any]:
     if "task" in values or not (init and isinstance(init, str | PathLike)):
         return values
     recorded = trained_for(init)
-    if "train_sigma" in values:  # other noise is scored at its own levels
-        recorded.pop("test_sigma", None)
+    for key in values:
+        if str(key).startswith("train_"):  # another degradation is scored at its own levels
+            recorded.pop(key.replace("train_", "test_", 1), None)
     return recorded | values
 
 

@@ -18,6 +18,7 @@ from PIL import Image
 from scipy import stats
 
 from restorers.ablation import curves, plots
+from restorers.ablation.config import AblationConfig
 from restorers.ablation.crops import Comparison, Crop, Square, most_detailed
 from restorers.ablation.latex import escaped, latex
 from restorers.ablation.page import Evidence
@@ -26,7 +27,6 @@ from restorers.ablation.results import summarise
 from restorers.ablation.statistics import seed_gains
 from restorers.ablation.tables import as_records, terminal_tables
 from restorers.ablation.wording import Setting
-from restorers.configs.study import AblationConfig
 from restorers.terminal import print_table
 
 MARKUP = r"""=1+1|<img src=x id="typed">$\frac{&%#_~^--[b]"""

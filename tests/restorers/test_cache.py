@@ -11,10 +11,10 @@ import pytest
 import torch
 from filelock import FileLock
 
-from restorers.configs.schema import TrainConfig
 from restorers.data import decoding
 from restorers.data.cache import CachedImage, Entry
 from restorers.data.decoding import Decoding
+from restorers.training.config import TrainConfig
 from restorers.training.corpus import read_corpus
 
 

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 import restorers
+from restorers.ablation.config import AblationConfig
 from restorers.cli.options import block, rows, settings
 from restorers.configs.reading import RECIPES, checked, overridden, read_values
-from restorers.configs.schema import TrainConfig
-from restorers.configs.study import AblationConfig
 from restorers.data.catalogue import SETS
 from restorers.data.practice import PRACTICE_SETS
 from restorers.data.sets import PHOTOS
-from restorers.data.tasks import Task
+from restorers.training.config import TrainConfig
 from restorers.training.run import Run
 
 STUDY = """\
@@ -111,7 +110,7 @@ def test_every_recipe_builds_its_models(name, tmp_path):
         with torch.device("cpu" if config.init else "meta"):
             run = Run(config, tmp_path)
         assert run.scale == values["model"].get("scale", 1)
-        Task(config, run.scale, run.in_channels)  # refuses a model that doesn't suit the task
+        config.task_for(run.scale, run.in_channels)  # refuses a model that doesn't suit the task
     sets = {*configs[0].data, *configs[0].val_data, *configs[0].test_data}
     offline = {*PHOTOS, *PRACTICE_SETS}
     assert sets <= (offline if name.endswith("-small") else {*offline, *SETS})

@@ -9,8 +9,9 @@ from restorers.data.images import read_image, to_8_bits
 from restorers.data.overlap import overlaps
 from restorers.data.pairs import read_examples
 from restorers.data.patches import Patches, made_ahead
-from restorers.data.resize import Bicubic, downscale
+from restorers.data.resize import downscale
 from restorers.data.sets import PHOTOS, find_sets
+from restorers.models.baselines import Bicubic
 
 
 def pairs_of(source, scale=2, channels=3):

@@ -12,7 +12,7 @@ from torch import nn
 
 import restorers
 from restorers import devices
-from restorers.evaluation.metrics import psnr
+from restorers.metrics.fidelity import psnr
 from restorers.restoring.inference import Inference
 from restorers.restoring.tiling import blended_bands, cut
 

@@ -5,10 +5,10 @@ from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import restorers
-from restorers.data.resize import Bicubic
 from restorers.devices import peak_memory
-from restorers.evaluation.metrics import box_ssim, luma, psnr, ssim
-from restorers.evaluation.protocol import Protocol
+from restorers.metrics.fidelity import box_ssim, luma, psnr, ssim
+from restorers.models.baselines import Bicubic
+from restorers.tasks.protocol import Protocol
 
 
 @pytest.mark.parametrize("channels", [1, 3])

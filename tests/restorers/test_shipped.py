@@ -7,9 +7,9 @@ import pytest
 
 import restorers
 from restorers.configs.reading import checked, read_values
-from restorers.configs.schema import TrainConfig
 from restorers.data.images import read_image
 from restorers.shipped import MODELS
+from restorers.training.config import TrainConfig
 
 
 def test_there_are_three_and_they_stay_small():

@@ -15,13 +15,13 @@ from skimage import img_as_ubyte
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import restorers
-from restorers.configs.schema import TrainConfig
 from restorers.data.images import read_image
 from restorers.data.practice import PRACTICE_SETS, practice_set
-from restorers.data.tasks import Identity
-from restorers.evaluation import perceptual
 from restorers.evaluation.scoring import score
+from restorers.metrics import perceptual
+from restorers.models.baselines import Identity
 from restorers.restoring.inference import Inference
+from restorers.training.config import TrainConfig
 from restorers.training.corpus import read_corpus
 from restorers.training.trainer import with_initial_task
 
@@ -318,7 +318,8 @@ def test_fine_tuning_keeps_the_files_noise_unless_given_another(jobs, tmp_path):
     trained = restorers.train(jobs["grey"], tmp_path / "a", train_sigma=10, test_data=[], steps=1)
     for keys, sigmas in (({}, [10]), ({"train_sigma": 70}, [70])):
         config = TrainConfig(**with_initial_task({"init": trained.folder, "steps": 1} | keys))
-        assert config.training_sigmas == config.scored_sigmas == sigmas
+        task = config.task_for(1, 1)
+        assert task.training_sigmas == task.scored_sigmas == sigmas
 
 
 def test_two_views_go_through_tiles():

@@ -13,15 +13,12 @@ from torch import nn
 from restorers.data.images import as_floats, with_channels
 from restorers.devices import true_float32
 
-NAME = "LPIPS 0.1 with AlexNet"
-SMALLEST_SIDE = 31
-
 
 @cache
 def network() -> nn.Module:
     """The first call ever has torchvision download AlexNet."""
     try:
-        import lpips
+        from lpips import LPIPS
     except ImportError as error:
         raise ValueError("LPIPS needs an extra: pip install 'attnzoo[lpips]'") from error
     try:
@@ -31,7 +28,7 @@ def network() -> nn.Module:
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
         ):
-            return lpips.LPIPS(net="alex", verbose=False)
+            return LPIPS(net="alex", verbose=False)
     except (OSError, RuntimeError, EOFError) as error:
         raise ValueError(
             f"LPIPS needs AlexNet's weights, which could not be loaded ({error}): put "
@@ -41,10 +38,9 @@ def network() -> nn.Module:
 
 
 @torch.no_grad()
-def distance(image: np.ndarray, reference: np.ndarray, device: torch.device) -> float:
-    """Of two (H, W, C) images."""
+def lpips(image: np.ndarray, reference: np.ndarray, device: torch.device) -> float:
     x, y = (
-        torch.tensor(with_channels(as_floats(each), 3), device=device).permute(2, 0, 1)[None]
+        torch.tensor(with_channels(as_floats(each / 255), 3), device=device).permute(2, 0, 1)[None]
         for each in (image, reference)
     )
     with true_float32(device):

@@ -2,21 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from restorers.configs.fields import Label, Seed, Sources, as_path
-from restorers.configs.tasks import SUPER_RESOLUTION, TaskKeys
 from restorers.configs.training import Monitoring, Training
+from restorers.tasks import TASKS
+from restorers.tasks.config import TaskConfig
 
-BICUBIC, IDENTITY = "bicubic", "identity"
 
-
-class Job(Training, Monitoring, TaskKeys):
+class Job(Training, Monitoring, TaskConfig):
     """What a single run and an ablation have in common."""
 
     init: Annotated[str, BeforeValidator(as_path), Field(min_length=1)] | None = None
@@ -32,7 +26,8 @@ class Job(Training, Monitoring, TaskKeys):
         model = {"preset": model} if isinstance(model, str) else model
         if not isinstance(model, dict) or info.data.get("init"):  # the file names the preset
             return model
-        upscales = info.data.get("task") in (None, SUPER_RESOLUTION) or model.get("scale", 1) != 1
+        task = TASKS.get(info.data.get("task", ""))  # absent if it was misspelt
+        upscales = not task or task.enlarges or model.get("scale", 1) != 1
         return {"preset": "teaformer-light" if upscales else "teaformer-unet", **model}
 
 

@@ -2,17 +2,12 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Label, Seed, Sources, listed
-from restorers.configs.schema import BICUBIC, Job, TrainConfig
+from restorers.models.baselines import BICUBIC
+from restorers.training.config import Job, TrainConfig
 
 _FILES = ("results.csv", "results.html", "results.md", "results.tex", "runs.csv", "sets.csv")
 
@@ -46,7 +41,7 @@ class AblationConfig(Job):
         return self
 
     def run(self, label: str, seed: int) -> TrainConfig:
-        shared = {key: getattr(self, key) for key in Job.model_fields}
+        shared = {key: getattr(self, key) for key in Job.known_keys()}
         model = {**self.model, "attention": self.rows[label] or label}
         return TrainConfig(**{**shared, "model": model, "seed": seed, "label": label})
 
