@@ -13,7 +13,7 @@ from restorers.data.patches import Batch, prefetch
 from restorers.evaluation.scoring import score
 from restorers.files import exclusive
 from restorers.terminal import note, report_progress
-from restorers.training import board, generators
+from restorers.training import generators, tensorboard
 from restorers.training.corpus import Corpus
 from restorers.training.run import Run
 from restorers.training.schedule import batch_size, ema_decay, learning_rate
@@ -188,8 +188,10 @@ class _Loop:
     def _picture(self) -> Any:
         if not (self.config.tensorboard and self._due(self.config.val_every)):
             return None
-        batch = self.corpus.batch(self.config.seed, 0, slice(board.SAMPLES))
-        return board.comparison(self._averaged(), *(images.to(self.device) for images in batch))
+        batch = self.corpus.batch(self.config.seed, 0, slice(tensorboard.SAMPLES))
+        return tensorboard.comparison(
+            self._averaged(), *(images.to(self.device) for images in batch)
+        )
 
     def _say(self, line: dict[str, Any]) -> None:
         where = f"{self.run}: step {line['step']}/{self.config.steps}"

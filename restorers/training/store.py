@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from restorers.acceleration import auto_precision
 from restorers.files import append, remove_partial_files
 from restorers.models.checkpoint import BEST, FINAL, LATEST, read_checkpoint, read_header, save
-from restorers.training import board
+from restorers.training import tensorboard
 from restorers.training.run import LOG, Run
 
 _OWNER = ".owner"
@@ -63,7 +63,7 @@ def tidy(run: Run) -> None:
 class Store:
     def __init__(self, run: Run, position: Position) -> None:
         self.run, self.folder, self.position = run, run.folder, position
-        self._token, self._board = uuid.uuid4().hex, board.file_name()
+        self._token, self._board = uuid.uuid4().hex, tensorboard.file_name()
 
     def open(self, files: list[str]) -> None:
         """Take the folder over, and drop what was logged after its checkpoint."""
@@ -75,7 +75,7 @@ class Store:
         if (self.folder / BEST).exists():  # it may be later than the checkpoint
             position.best_psnr = read_header(self.folder / BEST)["training"]["best_psnr"]
         lengths = {LOG: position.log_bytes, **position.board_bytes}
-        for file in [*self.folder.glob(LOG), *self.folder.glob(f"{board.PREFIX}*")]:
+        for file in [*self.folder.glob(LOG), *self.folder.glob(f"{tensorboard.PREFIX}*")]:
             if file.name in lengths:
                 os.truncate(file, min(lengths[file.name], file.stat().st_size))
             else:
@@ -86,9 +86,9 @@ class Store:
         self.position.log_bytes = append(self.folder / LOG, json.dumps(line).encode() + b"\n")
         if self.run.config.tensorboard:
             lengths = self.position.board_bytes
-            records = (b"" if self._board in lengths else board.opening()) + board.entry(
-                line, picture
-            )
+            records = (
+                b"" if self._board in lengths else tensorboard.opening()
+            ) + tensorboard.entry(line, picture)
             lengths[self._board] = append(self.folder / self._board, records)
 
     def save_if_best(self, net: nn.Module, sets: str, psnr: float) -> None:
