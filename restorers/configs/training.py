@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
+from attnzoo.suggest import unknown
 from restorers.configs.fields import Fraction, Positive, Section
+from restorers.losses import LOSSES
 
 
 class Stage(Section):
@@ -22,6 +24,7 @@ class Optimisation(Section):
     patch_size: PositiveInt = 64
     batch_size: PositiveInt = 32
     stages: list[Stage] = Field([])
+    loss: str = "l1"
     lr: Positive = 2e-4
     min_lr: float = Field(0.0, ge=0)
     warmup_steps: int = Field(0, ge=0)
@@ -31,6 +34,13 @@ class Optimisation(Section):
     clip_norm: Positive | None = None
     ema: Fraction = 0.999
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @field_validator("loss")
+    @classmethod
+    def _loss_is_known(cls, loss: str) -> str:
+        if loss not in LOSSES:
+            raise unknown("loss", loss, list(LOSSES))
+        return loss
 
     @field_validator("stages")
     @classmethod

@@ -55,6 +55,7 @@ class _Loop:
         self.averaged.trained_for = config.trained_for()
         self.step = TrainingStep(
             run.build().to(device),
+            loss=config.loss,
             betas=config.betas,
             weight_decay=config.weight_decay,
             clip_norm=config.clip_norm,

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from restorers.acceleration import auto_precision
 from restorers.cuda_graphs import Graphed, GraphStatus
+from restorers.losses import LOSSES
 from restorers.training.recomputing import recompute_layers
 
 
@@ -18,7 +19,7 @@ def as_float(images: Tensor) -> Tensor:
 
 
 class TrainingStep:
-    """L1 loss, AdamW and a moving average of the weights, for a model on its device.
+    """A loss, AdamW and a moving average of the weights, for a model on its device.
 
         step = TrainingStep(net)
         loss = step(degraded, clean, lr=2e-4, ema=0.999)  # (B, C, H, W), uint8 or floats
@@ -32,6 +33,7 @@ class TrainingStep:
         self,
         net: nn.Module,
         *,
+        loss: str = "l1",
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
         clip_norm: float | None = None,
@@ -47,6 +49,7 @@ class TrainingStep:
         self._averages = {name: p.detach().clone() for name, p in self._weights.items()}
         self._device = next(net.parameters()).device
         on_gpu = self._device.type == "cuda"
+        self._loss = LOSSES[loss]().to(self._device)
         if precision == "auto":
             precision = auto_precision(self._device) if accelerate else "float32"
         # A replay sees no Python numbers, so what changes between steps lives on the device.
@@ -71,7 +74,8 @@ class TrainingStep:
         if processes > 1:
             # The search also fixes the order of DDP's sums, so a resumed run rounds the same way.
             self._parallel = DistributedDataParallel(net, find_unused_parameters=True)
-        self._graphed = Graphed(self._update, {"model": net}, self._updated, not recompute)
+        modules = {"model": net, "loss": self._loss}
+        self._graphed = Graphed(self._update, modules, self._updated, may_draw=not recompute)
         if not (cuda_graphs and accelerate):
             self._graphed.refusal = "cuda_graphs is off"
         elif processes > 1:
@@ -120,7 +124,7 @@ class TrainingStep:
         with nullcontext() if last or self._parallel is None else self._parallel.no_sync():
             with self._autocast():
                 restored = model(as_float(degraded))
-            loss = nn.functional.l1_loss(restored.float(), as_float(clean)) * weight
+            loss = self._loss(restored.float(), as_float(clean)) * weight
             (loss * self._processes).backward()  # DDP takes the mean, and this wants the sum
         return loss.detach()
 

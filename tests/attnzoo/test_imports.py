@@ -16,7 +16,7 @@ LAYERS = [
     "attnzoo.blocks",
     "attnzoo.swap attnzoo.testing",
     "restorers.files restorers.terminal restorers.devices restorers.shipped",
-    "restorers.host_state",
+    "restorers.host_state restorers.losses",
     "restorers.cuda_graphs",
     "restorers.acceleration restorers.configs restorers.spreadsheets restorers.user_blocks",
     "restorers.data",

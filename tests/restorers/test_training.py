@@ -17,6 +17,7 @@ import restorers
 from restorers.configs.schema import TrainConfig
 from restorers.configs.training import Training
 from restorers.files import exclusive
+from restorers.losses import LOSSES
 from restorers.models.checkpoint import read_checkpoint
 from restorers.training.run import Run
 from restorers.training.schedule import learning_rate
@@ -160,6 +161,16 @@ def test_bfloat16_is_a_choice_and_part_of_the_run(tiny, tmp_path):
     assert mixed.scores.psnr == pytest.approx(plain.scores.psnr, abs=0.05)
     with pytest.raises(ValueError, match='precision was "float32", now "bfloat16"'):
         restorers.train(tiny, tmp_path / "float32", precision="bfloat16")
+
+
+def test_a_loss_is_one_entry_and_part_of_the_run(tiny, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="unknown loss 'mse'"):
+        restorers.train(tiny, tmp_path / "mse", loss="mse")
+    monkeypatch.setitem(LOSSES, "mse", torch.nn.MSELoss)
+    l1, mse = (restorers.train(tiny, tmp_path / name, loss=name) for name in ("l1", "mse"))
+    assert 0 < column(mse.folder, "loss")[4] < column(l1.folder, "loss")[4] / 2
+    with pytest.raises(ValueError, match='loss was "mse", now "l1"'):
+        restorers.train(tiny, tmp_path / "mse")
 
 
 def test_tensorboard_has_the_log_and_pictures(tiny, tmp_path):
