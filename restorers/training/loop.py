@@ -43,6 +43,7 @@ def fit(
             with generators.forked(device):
                 loop = _Loop(run, corpus, team)
                 held.callback(loop.step.release)
+                held.callback(loop.store.close)
                 loop.finish(bars)
 
 

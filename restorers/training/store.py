@@ -28,7 +28,6 @@ class Position:
     step: int = 0
     seconds: float = 0.0
     log_bytes: int = 0
-    board_bytes: dict[str, int] = field(default_factory=dict)  # by TensorBoard's files
     best_psnr: dict[str, float] = field(default_factory=dict)  # by the validation sets' names
     unreported_loss: float | None = None  # while this step's validation and log line are to come
 
@@ -63,7 +62,8 @@ def tidy(run: Run) -> None:
 class Store:
     def __init__(self, run: Run, position: Position) -> None:
         self.run, self.folder, self.position = run, run.folder, position
-        self._token, self._board = uuid.uuid4().hex, tensorboard.file_name()
+        self._token = uuid.uuid4().hex
+        self._writer: Any = None
 
     def open(self, files: list[str]) -> None:
         """Take the folder over, and drop what was logged after its checkpoint."""
@@ -74,22 +74,21 @@ class Store:
             self.run.write_record(files)
         if (self.folder / BEST).exists():  # it may be later than the checkpoint
             position.best_psnr = read_header(self.folder / BEST)["training"]["best_psnr"]
-        lengths = {LOG: position.log_bytes, **position.board_bytes}
-        for file in [*self.folder.glob(LOG), *self.folder.glob(f"{tensorboard.PREFIX}*")]:
-            if file.name in lengths:
-                os.truncate(file, min(lengths[file.name], file.stat().st_size))
-            else:
-                file.unlink()
+        if (log := self.folder / LOG).exists():
+            os.truncate(log, min(position.log_bytes, log.stat().st_size))
+        if self.run.config.tensorboard:
+            first_step = position.step + (position.unreported_loss is None)
+            self._writer = tensorboard.open_writer(self.folder, first_step)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
 
     def log(self, line: dict[str, Any], picture: np.ndarray | None) -> None:
         self._check_owner()
         self.position.log_bytes = append(self.folder / LOG, json.dumps(line).encode() + b"\n")
-        if self.run.config.tensorboard:
-            lengths = self.position.board_bytes
-            records = (
-                b"" if self._board in lengths else tensorboard.opening()
-            ) + tensorboard.entry(line, picture)
-            lengths[self._board] = append(self.folder / self._board, records)
+        if self._writer:
+            tensorboard.write(self._writer, line, picture)
 
     def save_if_best(self, net: nn.Module, sets: str, psnr: float) -> None:
         if psnr > self.position.best_psnr.get(sets, -math.inf):

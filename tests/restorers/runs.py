@@ -39,10 +39,10 @@ def saved_step(folder):
 
 
 def board_of(folder, kind="Scalars", tag="train/loss"):
-    """Every point in the files, as TensorBoard reads them when it discards none."""
+    """The points that TensorBoard shows."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(folder), {"images": 0}, purge_orphaned_data=False).Reload()
+    events = EventAccumulator(str(folder), {"images": 0}).Reload()
     return getattr(events, kind)(tag)
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from torch.utils.tensorboard import SummaryWriter
 
 import restorers
 from restorers.evaluation import scoring
+from restorers.models.checkpoint import read_checkpoint
 from restorers.training import loop, trainer
 from tests.restorers.fake_cuda import fake_cuda
 from tests.restorers.launching import Child, command
@@ -155,12 +157,27 @@ def test_a_finished_run_of_the_first_release_is_reused(released, monkeypatch):
         restorers.train(released / "run.yaml", released / "finished", constant_steps=2)
 
 
-@pytest.mark.parametrize("out", ["halfway", "new"])
-def test_training_ends_where_the_first_release_did(released, out, capsys):
-    trained = restorers.train(released / "run.yaml", released / out, device="cpu")
-    assert ("resuming from step 4" in capsys.readouterr().err) == (out == "halfway")
+def test_a_run_of_the_first_release_resumes_and_ends_where_it_did(released, capsys):
+    trained = restorers.train(released / "run.yaml", released / "halfway", device="cpu")
+    assert "resuming from step 4" in capsys.readouterr().err
     expected = restorers.load(released / "finished").state_dict()
     torch.testing.assert_close(trained.net.state_dict(), expected, atol=2e-4, rtol=0)
     for key in ("loss", "val_psnr"):
         logged = column(released / "finished/run/seed-0", key)
         assert column(trained.folder, key) == pytest.approx(logged, rel=1e-4)
+
+
+def test_tensorboard_forgets_what_an_older_release_wrote_after_its_checkpoint(released):
+    folder = released / "halfway/run/seed-0"
+    with SummaryWriter(folder) as writer:
+        for step in range(1, 7):
+            writer.add_scalar("train/loss", 9, step)
+    events = next(folder.glob("events*")).rename(folder / "events.out.tfevents.1000")
+    path = folder / "checkpoint.safetensors"
+    header, tensors = read_checkpoint(path, training=True)
+    position = header["training"] | {"board_bytes": {events.name: 100}}
+    restorers.save(restorers.load(path), path, training=position, training_tensors=tensors)
+    restorers.train(released / "run.yaml", released / "halfway", device="cpu", log_every=1)
+    points = board_of(folder)
+    assert [point.step for point in points] == list(range(1, max(column(folder, "loss")) + 1))
+    assert [point.step for point in points if point.value == 9] == [1, 2, 3, 4]
