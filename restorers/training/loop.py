@@ -26,7 +26,14 @@ from restorers.training.team import Team
 def fit(
     run: Run, corpus: Corpus, device: torch.device, bars: Progress, team: Team | None = None
 ) -> None:
-    """Bring a run to its last step, from wherever it stands: with a team, or else alone."""
+    """Bring a run to its last step, from wherever it stands.
+
+    Args:
+        run, corpus: The run, and its images.
+        device: Where it trains, if there is no `team`.
+        bars: Where progress is shown.
+        team: The processes that share each batch.
+    """
     team = team or Team(device)
     with ExitStack() as held:
 

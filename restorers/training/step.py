@@ -1,8 +1,6 @@
 """One optimisation step, whole, so that a GPU can replay it as a single CUDA graph."""
 
-import warnings
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +22,17 @@ class TrainingStep:
         step = TrainingStep(net)
         loss = step(degraded, clean, lr=2e-4, ema=0.999)  # (B, C, H, W), uint8 or floats
 
-    Nothing in a call waits for the device. With `accelerate`, a GPU uses a graph and, by default,
-    bfloat16. A batch goes through the model in `accumulate` passes. Each of several `processes`
-    brings its part of the batch, and says what `share` of the whole that is.
+    Args:
+        net: The model, which is trained in place.
+        loss: A key of `LOSSES`.
+        betas, weight_decay: AdamW's.
+        clip_norm: The largest norm of the whole gradient.
+        accelerate: If false, there is no graph, and a precision of "auto" is float32.
+        precision: "float32", "bfloat16", or "auto" for bfloat16 on a GPU that has it.
+        accumulate: In how many passes a batch goes through the model.
+        recompute: Whether layers use gradient checkpointing.
+        processes: How many share each batch.
+        cuda_graphs: Whether a GPU may replay the step from a graph.
     """
 
     def __init__(
@@ -48,7 +54,6 @@ class TrainingStep:
         self._weights = {name: p for name, p in net.named_parameters() if p.requires_grad}
         self._averages = {name: p.detach().clone() for name, p in self._weights.items()}
         self._device = next(net.parameters()).device
-        on_gpu = self._device.type == "cuda"
         self._loss = LOSSES[loss]().to(self._device)
         if precision == "auto":
             precision = auto_precision(self._device) if accelerate else "float32"
@@ -62,11 +67,10 @@ class TrainingStep:
             betas=betas,
             weight_decay=weight_decay,
             fused=True,
-            capturable=on_gpu,
+            capturable=self._device.type == "cuda",
         )
-        if on_gpu:  # torch warns of the eager steps that come before a capture
-            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-        self._precision, self._accumulate, self._processes = precision, accumulate, processes
+        self._mixed = precision == "bfloat16"
+        self._accumulate, self._processes = accumulate, processes
         if recompute:
             recompute_layers(net)
         self._share = 1.0
@@ -94,7 +98,13 @@ class TrainingStep:
     def __call__(
         self, degraded: Tensor, clean: Tensor, lr: float, ema: float = 0.999, share: float = 1.0
     ) -> Tensor:
-        """Returns this process's term of the whole batch's mean loss."""
+        """Returns this process's term of the batch's mean loss, without waiting for the device.
+
+        Args:
+            degraded, clean: The inputs, and their ground truth.
+            lr, ema: This step's learning rate, and the decay of its EMA.
+            share: The fraction of the whole batch that this process has.
+        """
         self._lr.fill_(lr)
         self._ema.fill_(ema)
         if share != self._share:
@@ -114,15 +124,13 @@ class TrainingStep:
                 groups.setdefault(f"AdamW's {key}", []).append(value)
         return groups
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self._precision == "bfloat16":
-            return torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
-        return nullcontext()
-
     def _backward(self, degraded: Tensor, clean: Tensor, weight: float, last: bool) -> Tensor:
         model = self.net if self._parallel is None else self._parallel
         with nullcontext() if last or self._parallel is None else self._parallel.no_sync():
-            with self._autocast():
+            # Cached casts would outlive a graph's capture, and go stale.
+            with torch.autocast(
+                self._device.type, torch.bfloat16, self._mixed, cache_enabled=False
+            ):
                 restored = model(as_float(degraded))
             loss = self._loss(restored.float(), as_float(clean)) * weight
             (loss * self._processes).backward()  # DDP takes the mean, and this wants the sum
