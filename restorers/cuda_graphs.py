@@ -254,7 +254,8 @@ def _grouped(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
 
 
 def _same(x: Tensor, copy: Tensor) -> bool:
-    return torch.allclose(x, copy.to(x.device), rtol=0, atol=0, equal_nan=True)
+    copy = copy.to(x.device)
+    return torch.equal(x, copy) or torch.allclose(x, copy, rtol=0, atol=0, equal_nan=True)
 
 
 def _wide(x: Tensor) -> Tensor:

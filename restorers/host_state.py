@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,8 @@ class HostState:
             yield from (("self", value.__self__), ("function", value.__func__))
         elif isinstance(value, partial):
             yield from enumerate((value.func, value.args, value.keywords))
+        elif isinstance(value, property):
+            yield "getter", value.fget
         elif isinstance(value, staticmethod | classmethod):
             yield "function", value.__func__
         else:
@@ -111,9 +113,14 @@ def _as_text(state: Any) -> str:
         return repr(state)
 
 
+def _names(code: CodeType) -> list[str]:
+    inner = (name for x in code.co_consts if isinstance(x, CodeType) for name in _names(x))
+    return [*code.co_names, *inner]
+
+
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     code, scope = function.__code__, function.__globals__
-    yield from ((name, scope[name]) for name in code.co_names if name in scope)
+    yield from ((name, scope[name]) for name in _names(code) if name in scope)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents

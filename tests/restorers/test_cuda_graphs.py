@@ -150,7 +150,7 @@ VARYING = {
     "model.python": shifted(lambda net: net.python.randrange(2)),
     "model.numpy": shifted(lambda net: net.numpy.integers(2)),
     "model.old_numpy": shifted(lambda net: net.old_numpy.randint(2)),
-    "FILE_GENERATOR": shifted(lambda net: FILE_GENERATOR.randrange(2)),
+    "FILE_GENERATOR": shifted(lambda net: sum(FILE_GENERATOR.randrange(2) for _ in "xy")),
     "model.calls": counted,
     "model.notes.calls.0": counted_deep_down,
     "class_calls": counted_by_the_class,
