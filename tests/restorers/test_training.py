@@ -14,11 +14,11 @@ from PIL import Image
 
 import attnzoo
 import restorers
-from restorers.configs.schema import TrainConfig
 from restorers.configs.training import Training
 from restorers.files import exclusive
 from restorers.losses import LOSSES
 from restorers.models.checkpoint import read_checkpoint
+from restorers.training.config import TrainConfig
 from restorers.training.run import Run
 from restorers.training.schedule import learning_rate
 from restorers.training.step import TrainingStep
