@@ -5,12 +5,14 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
+
+Item = TypeVar("Item")
 
 # Labels and paths are the user's, so nothing is read as markup.
 _AS_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
@@ -43,6 +45,11 @@ def progress_bars() -> Progress:
         refresh_per_second=2,
         disable=_errors.quiet or not _errors.is_terminal,
     )
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    with progress_bars() as bars:
+        yield from bars.track(items, total, description=description)
 
 
 def report_progress(message: str) -> None:

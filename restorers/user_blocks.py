@@ -63,6 +63,11 @@ def with_blocks_loaded(attention: Any) -> Any:
     raise ValueError(f"a block is a name, or a mapping with `name` and options: got {attention!r}")
 
 
+def options_with_blocks_loaded(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's options, whose attention may be `my_file.py:MyBlock`."""
+    return {k: with_blocks_loaded(v) if k == "attention" else v for k, v in options.items()}
+
+
 def source_digests(config: Mapping[str, Any]) -> dict[str, str]:
     """A hash of the code behind each block of a model's config that attnzoo doesn't ship."""
     classes = {layer["name"]: attnzoo.info(layer["name"]).cls for layer in config["attention"]}

@@ -20,6 +20,7 @@ from restorers.evaluation.cases import Case
 from restorers.evaluation.results import SetScore
 from restorers.evaluation.scoring import score
 from restorers.models.checkpoint import FINAL, load
+from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.terminal import note
 from restorers.training.corpus import Corpus
@@ -139,7 +140,7 @@ class Bench:
     def _crop(self, net: Callable[[], nn.Module], name: str, index: int) -> dict[str, Any]:
         """Cut from the whole image's output, since a block may see all of its input."""
         pair = self.corpus.test[name][index].read()
-        output = Inference(net(), self.scale, self.device)(pair.degraded)
+        output = Inference(open_model(net()), self.device)(pair.degraded)
         png = most_detailed(pair.clean, self.scale).cut(output.pixels, self.scale)
         return {"png": png, "tiled": output.tiles > 1}
 

@@ -18,7 +18,8 @@ from restorers.data.sets import Source
 from restorers.devices import Device
 from restorers.evaluation.cost import restorer_cost
 from restorers.files import exclusive
-from restorers.models.checkpoint import FINAL, load
+from restorers.models.checkpoint import FINAL
+from restorers.models.opening import open_model
 from restorers.terminal import note, progress_bars, quiet
 from restorers.training.corpus import Corpus
 from restorers.training.loop import fit
@@ -157,12 +158,14 @@ def _report(
 
     note("Measuring latency and memory")
     size = (study.latency_size, study.latency_size)
-    costs = {untrained.label: asdict(restorer_cost(corpus.baseline, size, bench.device))}
+    costs = {
+        untrained.label: asdict(restorer_cost(open_model(corpus.baseline), size, bench.device))
+    }
     properties: dict[str, dict[str, Any]] = {}
     for run, measured in zip(runs, of_first_seed, strict=False):
-        net = load(run.folder / FINAL)
-        properties[run.label] = declarations(net) | measured.diagnostics
-        costs[run.label] = asdict(restorer_cost(net, size, bench.device))
+        model = open_model(run.folder / FINAL)
+        properties[run.label] = declarations(model.net) | measured.diagnostics
+        costs[run.label] = asdict(restorer_cost(model, size, bench.device))
 
     undiagnosed = {each.label: each.undiagnosed for each in trained if each.undiagnosed}
     setting = Setting(str(corpus.task), bench.protocol, undiagnosed)

@@ -1,17 +1,16 @@
 """Any module from images to images, run without changing it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo.counting import evaluating
 from attnzoo.symmetry import relative_error
-from restorers.acceleration import uncompiled, unoptimized
 from restorers.devices import Device, is_out_of_memory, pick_device, true_float32
+from restorers.models.opening import open_model
 from restorers.user_blocks import failure_in_user_code
 
 _TRIAL_SIDE = 32
@@ -31,21 +30,13 @@ class Probe:
         channels: int | None = None,
         double: bool = False,
     ) -> None:
-        if not isinstance(net, nn.Module):
-            raise TypeError(
-                f"the model must be a torch.nn.Module, not a {type(net).__name__}. "
-                "From spandrel's loader, pass its `.model`"
-            )
-        net = unoptimized(uncompiled(net))
-        tensors = [x for x in chain(net.parameters(), net.buffers()) if x.is_floating_point()]
-        first = tensors[0] if tensors else torch.empty(0)
+        model = open_model(net, default_scale=1)
+        first = next(iter(model.weights), torch.empty(0))
         self.dtype = torch.float64 if double or first.dtype == torch.float64 else torch.float32
-        # Through a tensor, which gives "cuda" its index.
-        self.device = (first if device is None else torch.empty(0).to(pick_device(device))).device
-        ready = (first.dtype, first.device) == (self.dtype, self.device)
-        self.net = net if ready else copy.deepcopy(net).to(self.device, self.dtype)
-        channels = channels or getattr(net, "in_channels", None)
-        self.channels, self.scale = self._channels_and_scale(channels)
+        self.device = first.device if device is None else pick_device(device)
+        self.net = model.to(self.device, self.dtype).net
+        self.channels, self.scale = self._channels_and_scale(channels or model.in_channels)
+        self.model = replace(model, net=self.net, scale=self.scale, in_channels=self.channels)
 
     def __call__(self, images: Tensor) -> Tensor:
         try:

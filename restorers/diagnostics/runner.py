@@ -11,7 +11,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from attnzoo.suggest import unknown
-from restorers.configs.reading import checked
 from restorers.data.images import read_image, with_channels
 from restorers.data.sets import Source
 from restorers.devices import Device, pick_device
@@ -20,7 +19,6 @@ from restorers.diagnostics.probe import Probe
 from restorers.diagnostics.subjects import Subject, open_subject
 from restorers.tasks import Denoising
 from restorers.tasks.base import Degradation
-from restorers.tasks.config import TaskConfig
 from restorers.terminal import progress_bars, report_progress
 from restorers.user_blocks import failure_in_user_code
 
@@ -140,9 +138,7 @@ def diagnose(
 
 def _usual_degradation(probe: Probe, sigma: float | None, notes: list[str]) -> Degradation | None:
     """Noise of `sigma`, or else what the model was trained on: for noise, its middle test level."""
-    record = getattr(probe.net, "trained_for", None)
-    if sigma is None and record:
-        task = checked(TaskConfig, record).task_for(probe.scale, probe.channels)
+    if sigma is None and (task := probe.model.task):
         if not isinstance(task, Denoising):
             return task.degrade_repeatably if task.synthetic else None
         sigma = median(task.scored_sigmas)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +10,11 @@ from torch import Tensor, nn
 import attnzoo
 from attnzoo.seeding import seeded
 from attnzoo.testing import perturb
-from restorers.acceleration import uncompiled
 from restorers.data.sets import Source
 from restorers.diagnostics.ntk import Fresh
 from restorers.models import Restorer, build
-from restorers.models.baselines import BICUBIC, Bicubic
-from restorers.models.checkpoint import load
-from restorers.models.naming import Kind, build_named, kind_of
-from restorers.user_blocks import with_blocks_loaded
+from restorers.models.opening import Kind, kind_of, open_model
+from restorers.user_blocks import options_with_blocks_loaded, with_blocks_loaded
 
 BLOCK_DIM = 32
 STRENGTH = 2  # of random weights: each linear layer then keeps about the scale of its input
@@ -53,25 +49,19 @@ class Subject:
 def open_subject(
     model: nn.Module | Source, blocks: str | Sequence[str] = (), **options: Any
 ) -> Subject:
-    if not isinstance(model, str | Path):
-        if options:
-            raise ValueError(
-                f"a model that is already built takes no options: {', '.join(options)}"
-            )
-        if isinstance(model, attnzoo.Attention):
-            with seeded(0):
-                return Subject(BlockOnImages(model, model.dim), "block")
-        return _trained(uncompiled(model))
-    if isinstance(model, str) and model.lower() == BICUBIC:
-        if options.keys() != {"scale"}:
-            raise ValueError("bicubic takes a scale and nothing else, such as --scale 4")
-        return Subject(Bicubic(options["scale"]), "model")
     kind = kind_of(model)
-    if kind == "preset":
-        return _preset(str(model), options)
     if kind == "block":
         return _block(with_blocks_loaded(model), **options)
-    return _trained(load(model, blocks=blocks, **options))
+    if kind == "preset":
+        with seeded(0):
+            net: Any = perturb(build(str(model), **options_with_blocks_loaded(options)))
+    else:
+        net = open_model(model, blocks=blocks, default_scale=1, **options).net
+    if isinstance(net, attnzoo.Attention):
+        with seeded(0):
+            return Subject(BlockOnImages(net, net.dim), "block")
+    ours = isinstance(net, Restorer) and net.built_with
+    return Subject(net, kind, (lambda seed: build(**net.config)) if ours else None)
 
 
 def _block(name: str, /, dim: int = BLOCK_DIM, **options: Any) -> Subject:
@@ -82,14 +72,3 @@ def _block(name: str, /, dim: int = BLOCK_DIM, **options: Any) -> Subject:
         net = BlockOnImages(block, dim)
         perturb(block, STRENGTH)
     return Subject(net, "block")
-
-
-def _preset(name: str, options: dict[str, Any]) -> Subject:
-    with seeded(0):
-        net = build_named(name, **options)
-        return Subject(perturb(net), "preset", lambda seed: build(**net.config))
-
-
-def _trained(net: Any) -> Subject:
-    ours = isinstance(net, Restorer) and net.built_with
-    return Subject(net, "model", (lambda seed: build(**net.config)) if ours else None)

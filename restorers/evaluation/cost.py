@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import attnzoo
 from restorers import acceleration
 from restorers.devices import device_name, peak_memory, synchronize
+from restorers.models.opening import ModelDescriptor
 
 _LEAST_CALLS = 3
 _LEAST_SECONDS = 0.5
@@ -30,23 +31,19 @@ class Cost:
     device: str
 
 
-def restorer_cost(net: Any, size: tuple[int, int], device: torch.device) -> Cost:
-    """Of one image. This moves `net` to the device and optimises it, in place."""
-    return _cost(net, _random(1, net.in_channels, *size), net.macs(*size), device)
+def restorer_cost(model: ModelDescriptor, size: tuple[int, int], device: torch.device) -> Cost:
+    """Of one image. This moves the module to the device and optimises it, in place."""
+    return _cost(model.net, (1, model.in_channels or 3, *size), size, device)
 
 
-def block_cost(block: Any, dim: int, size: tuple[int, int], device: torch.device) -> Cost:
-    x = _random(1, *size, dim)
-    macs = block.macs(*size) if hasattr(block, "macs") else attnzoo.macs(block, x)
-    return _cost(block, x, macs, device)
-
-
-def _random(*shape: int) -> Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+def block_cost(block: nn.Module, dim: int, size: tuple[int, int], device: torch.device) -> Cost:
+    return _cost(block, (1, *size, dim), size, device)
 
 
 @torch.no_grad()
-def _cost(module: nn.Module, x: Tensor, macs: int, device: torch.device) -> Cost:
+def _cost(module: Any, shape: tuple[int, ...], size: tuple[int, int], device: torch.device) -> Cost:
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    macs = module.macs(*size) if hasattr(module, "macs") else attnzoo.macs(module, x)
     module, x = module.to(device).eval(), x.to(device)
     params = sum(weight.numel() for weight in module.parameters())
     with acceleration.mixed_precision(device):

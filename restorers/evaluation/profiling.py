@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 import attnzoo
 from restorers.data.sets import Source
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cost import Cost, block_cost, restorer_cost
-from restorers.models.checkpoint import load
-from restorers.models.naming import build_named, kind_of
-from restorers.user_blocks import failure_in_user_code, with_blocks_loaded
+from restorers.models import build
+from restorers.models.opening import kind_of, open_model
+from restorers.user_blocks import (
+    failure_in_user_code,
+    options_with_blocks_loaded,
+    with_blocks_loaded,
+)
 
 BLOCK_DIM = 180
 
@@ -37,33 +42,31 @@ def profile(
         raise ValueError(f"the size must be positive, not {size}")
     device = pick_device(device)
     try:
-        module, dim = _resolve(model, blocks, options)
         with attnzoo.use_backend(backend) if backend else nullcontext():
-            if dim is None:
-                return restorer_cost(module, size, device)
-            return block_cost(module, dim, size, device)
+            return _cost(model, size, blocks, device, options)
     except (TypeError, NotImplementedError) as error:  # wrong options, or a wrong `forward`
         name = type(model).__name__ if isinstance(model, nn.Module) else model
         raise ValueError(failure_in_user_code(error) or f"{name}: {error}") from error
 
 
-def _resolve(
-    model: nn.Module | Source, blocks: str | Sequence[str], options: dict[str, Any]
-) -> tuple[nn.Module, int | None]:
-    """The module, and its width if it is a block."""
-    kind = "model" if isinstance(model, nn.Module) else kind_of(model)
-    if kind == "preset":
-        return build_named(str(model), **options), None
+def _cost(
+    model: Any, size: tuple[int, int], blocks: Any, device: torch.device, options: dict[str, Any]
+) -> Cost:
+    kind = kind_of(model)
     if kind == "block":
-        options = {"dim": BLOCK_DIM, **options}
-        return attnzoo.build(with_blocks_loaded(model), **options), options["dim"]
-    if isinstance(model, nn.Module) and not hasattr(model, "in_channels"):
-        dim = options.get("dim", getattr(model, "dim", None))
-        if dim is None:
-            raise ValueError(f"pass dim= to say how wide the {type(model).__name__} block is")
-        return copy.deepcopy(model), dim
+        dim = options.pop("dim", BLOCK_DIM)
+        block = attnzoo.build(with_blocks_loaded(model), dim, **options)
+        return block_cost(block, dim, size, device)
+    if kind == "preset":
+        model, options = build(model, **options_with_blocks_loaded(options)), {}
+    elif isinstance(model, nn.Module):
+        model = copy.deepcopy(model)
+        if open_model(model, default_scale=1).in_channels is None:
+            dim = options.get("dim", getattr(model, "dim", None))
+            if dim is None:
+                raise ValueError(f"pass dim= to say how wide the {type(model).__name__} block is")
+            return block_cost(model, dim, size, device)
+    opened = open_model(model, options.pop("scale", None), blocks, default_scale=1)
     if options:
         raise ValueError(f"a model that is already built takes no options: {', '.join(options)}")
-    if isinstance(model, nn.Module):
-        return copy.deepcopy(model), None
-    return load(model, blocks=blocks), None
+    return restorer_cost(opened, size, device)

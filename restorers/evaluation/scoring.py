@@ -1,6 +1,8 @@
 """Scores a model on sets of images. Validation, `eval` and the ablation all come through here."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,13 @@ from restorers.evaluation.cases import Case, cases_of
 from restorers.evaluation.results import Evaluation, ImageScore, SetScore, means
 from restorers.models.baselines import Identity
 from restorers.models.ensemble import SelfEnsemble
+from restorers.models.opening import ModelDescriptor, open_model
 from restorers.restoring.inference import Inference
-from restorers.restoring.opening import open_model
 from restorers.tasks import TASKS, Denoising, DualPixel, SuperResolution
 from restorers.tasks.config import TaskConfig
-from restorers.terminal import note, progress_bars
+from restorers.terminal import note, track
 
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """Maps a function over items, and keeps their order."""
 
 
@@ -45,28 +47,27 @@ def evaluate(
     image's scores. A module is scored where it is, unless `device` is given.
     """
     table = None if save is None else _csv_path(save)
-    net, own_scale = open_model(model, scale, blocks)
-    config = _task_config(net, own_scale, task, sigma, metrics)
+    opened = open_model(model, scale, blocks)
+    config = _task_config(opened, task, sigma, metrics)
     channels = TASKS[config.task].usual_channels
-    if isinstance(net, Identity):  # it takes whatever the task gives it
-        net = Identity(channels or 3)
+    if isinstance(opened.net, Identity):  # it takes whatever the task gives it
+        opened = open_model(Identity(channels or 3))
     else:
-        channels = getattr(net, "in_channels", channels or 3)
-    chosen = config.task_for(own_scale, channels)
+        channels = opened.in_channels or channels or 3
+    chosen = config.task_for(opened.scale, channels)
     sets = find_sets(data, "test", chosen.find)
     if not sets:
         raise ValueError("no data to score on")
     cases = cases_of(sets, chosen, config.protocol(chosen))
     if isinstance(model, nn.Module):
-        device = device or next((weight.device for weight in model.parameters()), None)
+        device = device or next((weight.device for weight in opened.weights), None)
     device = pick_device(device)
-    net = (SelfEnsemble(net) if self_ensemble else net).to(device)
-    with progress_bars() as bars:
-
-        def tracked(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-            return _in_turn(function, bars.track(items, description="scoring"))
-
-        scores = score(net, cases, own_scale, device, spread=tracked)
+    opened = opened.to(device)
+    if self_ensemble:
+        opened = replace(opened, net=SelfEnsemble(opened.net))
+    scores = score(
+        opened, cases, opened.scale, device, lambda f, items: map(f, track(items, "scoring"))
+    )
     if table:
         scores.save(table)
     return scores
@@ -80,17 +81,15 @@ def _csv_path(save: Source) -> Path:
     return path
 
 
-def _task_config(
-    net: nn.Module, scale: int, task: str | None, sigma: Any, metrics: Any
-) -> TaskConfig:
+def _task_config(model: ModelDescriptor, task: str | None, sigma: Any, metrics: Any) -> TaskConfig:
     """What was asked for; else what the checkpoint says; else the one task that could be meant."""
-    record = getattr(net, "trained_for", None) or {}
+    record = dict(model.trained_for)
     if task is None:
         if record:
             task = record["task"]
-        elif scale > 1:
+        elif model.scale > 1:
             task = SuperResolution.name
-        elif getattr(net, "in_channels", 3) == DualPixel.usual_channels:
+        elif model.in_channels == DualPixel.usual_channels:
             task = DualPixel.name
         elif sigma is not None:
             task = Denoising.name
@@ -108,29 +107,25 @@ def _task_config(
     return checked(TaskConfig, values | {"metrics": metrics}, flags)
 
 
-def _in_turn(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    return [function(item) for item in items]
-
-
 def score(
-    net: nn.Module,
+    model: ModelDescriptor | nn.Module,
     sets: Mapping[str, Sequence[Case]],
     scale: int,
     device: torch.device,
-    *,
-    spread: Spread = _in_turn,
+    spread: Spread = map,
 ) -> Evaluation:
     """`spread` may share the images out among processes."""
-    inference = Inference(net, scale, device)
+    model = open_model(model, scale)
+    inference = Inference(model, device)
     cases = [case for each in sets.values() for case in each]
-    with evaluating(net):
-        images = iter(spread(lambda case: _score_image(inference, case), cases))
+    with evaluating(model.net):
+        images = iter(list(spread(partial(_score_image, inference), cases)))
     scores = [
         SetScore.of(name, [next(images) for _ in each], [case.part for case in each])
         for name, each in sets.items()
     ]
     task, protocol, tiled = cases[0].task, cases[0].protocol, sum(each.tiled for each in scores)
-    words = f"{protocol}{'; self-ensemble of 8' * isinstance(net, SelfEnsemble)}"
+    words = f"{protocol}{'; self-ensemble of 8' * isinstance(model.net, SelfEnsemble)}"
     words += f"; images tiled to fit in memory: {tiled}" if tiled else ""
     return Evaluation(
         means(scores), str(task), scale, words, protocol.metrics, tiled, scores, task.balanced

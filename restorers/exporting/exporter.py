@@ -1,8 +1,6 @@
 """`restorers.export`: one ONNX file for every image size, checked before it is written."""
 
-import copy
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +12,10 @@ import torch
 from torch.export import Dim
 
 import attnzoo
-from restorers.acceleration import uncompiled, unoptimized
 from restorers.files import write_atomically
 from restorers.models import Restorer
-from restorers.models.checkpoint import PathLike, load
+from restorers.models.checkpoint import PathLike
+from restorers.models.opening import open_model
 from restorers.terminal import note
 from restorers.user_blocks import failure_in_user_code
 
@@ -62,7 +60,12 @@ def export(
         raise ValueError(f"the output must be a file whose name ends in .onnx, not {path}")
     if path.exists() and not overwrite:
         raise ValueError(f"{path} exists: pass --overwrite to replace it")
-    net = load(model, blocks=blocks) if isinstance(model, str | os.PathLike) else _plain(model)
+    opened = open_model(model, blocks=blocks, default_scale=1)
+    net = opened.to(torch.device("cpu"), copy=True).net.eval()
+    if not isinstance(net, Restorer):
+        raise ValueError(
+            f"can't export a {type(net).__name__}: it is not from restorers.build or restorers.load"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     note("Exporting, which takes a few seconds for each layer")
     with torch.no_grad():
@@ -70,16 +73,6 @@ def export(
         difference = _checked(content, net)
     write_atomically(path, content)
     return Exported(path, scans.OPSET, difference)
-
-
-def _plain(model: Any) -> Restorer:
-    """A copy in float32 on the CPU, without what `torch.compile` and `optimize` put around it."""
-    net = uncompiled(model)
-    if not isinstance(net, Restorer):
-        raise ValueError(
-            f"can't export a {type(net).__name__}: it is not from restorers.build or restorers.load"
-        )
-    return copy.deepcopy(unoptimized(net)).to("cpu", torch.float32).eval()
 
 
 def _translated(net: Restorer) -> bytes:

@@ -30,8 +30,7 @@ class Identity(nn.Module):
     def __init__(self, in_channels: int = 3) -> None:
         super().__init__()
         self.in_channels = in_channels
-        if in_channels == DUAL_CHANNELS:
-            self.out_channels = 3
+        self.out_channels = 3 if in_channels == DUAL_CHANNELS else None
 
     def forward(self, image: Tensor) -> Tensor:
         if self.in_channels == DUAL_CHANNELS:

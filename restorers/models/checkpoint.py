@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.suggest import unknown
+from restorers.configs.fields import listed
 from restorers.files import write_atomically
 from restorers.models import Restorer, build, official
 from restorers.models.weight_files import is_safetensors, model_weights, unpickled
@@ -58,7 +59,7 @@ def save(
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
 
-def load(path: PathLike, *, blocks: str | Sequence[str] = (), **options: Any) -> Restorer:
+def load(path: PathLike, *, blocks: str | Sequence[str] | None = (), **options: Any) -> Restorer:
     """A restorer on the CPU, in eval mode, from a checkpoint, a run or an official file.
 
     Where no such path exists, it may be the name of a shipped model.
@@ -67,7 +68,7 @@ def load(path: PathLike, *, blocks: str | Sequence[str] = (), **options: Any) ->
     """
     file = find_checkpoint(path)
     ours = _is_ours(file)
-    header, weights = _read_ours(file, blocks) if ours else _read_original(file)
+    header, weights = _read_ours(file, listed(blocks)) if ours else _read_original(file)
     config = header["model"]
     with torch.random.fork_rng(devices=[]):
         net: Any = build(**config | options)
@@ -112,9 +113,9 @@ def _read_original(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {"model": config}, weights
 
 
-def _read_ours(file: Path, blocks: str | Sequence[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_ours(file: Path, blocks: Sequence[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     header, weights = read_checkpoint(file)
-    supplied = [load_block(block) for block in ([blocks] if isinstance(blocks, str) else blocks)]
+    supplied = [load_block(block) for block in blocks]
     config = header["model"]
     config["attention"] = [
         {**layer, "name": _registered(layer["name"], supplied, file)}

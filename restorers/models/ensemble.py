@@ -13,9 +13,6 @@ class SelfEnsemble(nn.Module):
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net
-        for name in ("scale", "in_channels", "out_channels", "multiple"):
-            if hasattr(net, name):
-                setattr(self, name, getattr(net, name))
 
     def forward(self, image: Tensor) -> Tensor:
         total = self.net(image)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from restorers.acceleration import unoptimized
 from restorers.data.images import as_floats
 from restorers.devices import free_memory, is_out_of_memory, peak_memory, true_float32
+from restorers.models.opening import ModelDescriptor
 from restorers.restoring.tiling import blended_bands, cut
 
 SMALLEST_SIDE = 64
@@ -32,8 +32,7 @@ class Output:
 class Inference:
     """`side` and `budget` (bytes, on a CPU) make tiles smaller than memory alone would."""
 
-    net: nn.Module
-    scale: int
+    model: ModelDescriptor
     device: torch.device
     side: int | None = None
     overlap: int | None = None
@@ -75,8 +74,8 @@ class Inference:
 
     @cached_property
     def _bytes_per_pixel(self) -> float:
-        side = math.ceil(_PROBE_SIDE / self._multiple) * self._multiple
-        probe = np.zeros((side, side, getattr(self.net, "in_channels", 3)), np.uint8)
+        side = math.ceil(_PROBE_SIDE / self.model.multiple) * self.model.multiple
+        probe = np.zeros((side, side, self.model.in_channels or 3), np.uint8)
         self._forward(probe, True)  # what a first call sets up is not needed for each pixel
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # each has scratch memory, and tiles must not depend on them
@@ -84,10 +83,6 @@ class Inference:
             return max(1, peak_memory(lambda: self._forward(probe, True), self.device) / side**2)
         finally:
             torch.set_num_threads(threads)
-
-    @property
-    def _multiple(self) -> int:
-        return getattr(self.net, "multiple", 1)
 
     def _in_tiles(
         self,
@@ -99,7 +94,7 @@ class Inference:
     ) -> Output:
         height, width = image.shape[:2]
         overlap = self.overlap and min(self.overlap, side // 2)
-        rows, columns = (cut(length, side, self._multiple, overlap) for length in (height, width))
+        rows, columns = (cut(n, side, self.model.multiple, overlap) for n in (height, width))
         tiles, done = len(rows.starts) * len(columns.starts), 0
 
         def forward(tile: np.ndarray) -> np.ndarray:
@@ -110,12 +105,12 @@ class Inference:
 
         pixels: Any = None
         top = 0
-        for band in blended_bands(forward, image, rows, columns, self.scale):
+        for band in blended_bands(forward, image, rows, columns, self.model.scale):
             if not np.isfinite(band).all():
                 raise FloatingPointError("the model's output is not finite")
             band = finish(band)
             if pixels is None:
-                pixels = np.empty((height * self.scale, *band.shape[1:]), band.dtype)
+                pixels = np.empty((height * self.model.scale, *band.shape[1:]), band.dtype)
             pixels[top : top + len(band)] = band
             top += len(band)
         return Output(pixels, tiles)
@@ -126,15 +121,16 @@ class Inference:
         image = values.permute(2, 0, 1)[None]
         if exact:
             with true_float32(self.device):
-                restored = unoptimized(self.net)(image)
+                restored = unoptimized(self.model.net)(image)
         else:
-            restored = self.net(image)
+            restored = self.model.net(image)
         restored = restored[0].permute(1, 2, 0)
-        channels = getattr(self.net, "out_channels", tile.shape[2])
-        expected = (len(tile) * self.scale, tile.shape[1] * self.scale, channels)
+        channels = self.model.out_channels or tile.shape[2]
+        scale = self.model.scale
+        expected = (len(tile) * scale, tile.shape[1] * scale, channels)
         if restored.shape != expected:
             raise ValueError(
-                f"at a scale of {self.scale}, the model should turn (H, W, C) = {tile.shape} "
+                f"at a scale of {scale}, the model should turn (H, W, C) = {tile.shape} "
                 f"into {expected}, but it gave {tuple(restored.shape)}"
             )
         return restored.float().contiguous().cpu().numpy()

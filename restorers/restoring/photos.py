@@ -17,7 +17,7 @@ def restore_photo(
     inference: Inference, photo: Photo, exact: bool, progress: Callable[[int, int], object]
 ) -> tuple[Photo, int]:
     """The result, and the number of tiles. A grey model takes colour one channel at a time."""
-    pixels, model_channels = photo.pixels, getattr(inference.net, "in_channels", 3)
+    pixels, model_channels = photo.pixels, inference.model.in_channels or 3
     parts = np.dsplit(pixels, pixels.shape[2]) if model_channels == 1 else [pixels]
 
     def rounded(band: np.ndarray) -> np.ndarray:
@@ -35,7 +35,7 @@ def restore_photo(
         for part in parts
     ]
     restored = np.dstack([each.pixels for each in outputs]) if parts[1:] else outputs[0].pixels
-    alpha = None if photo.alpha is None else _enlarged(photo.alpha, inference.scale)
+    alpha = None if photo.alpha is None else _enlarged(photo.alpha, inference.model.scale)
     return replace(photo, pixels=restored, alpha=alpha), outputs[0].tiles
 
 

@@ -1,10 +1,9 @@
 """`restorers.restore`: every image that can be done is done, and the others are named."""
 
-import copy
 import errno
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,8 @@ from restorers.data.sets import Source
 from restorers.data.writing import check_writable, holds_16_bits, write_photo
 from restorers.devices import Device, free_memory, is_out_of_memory, pick_device
 from restorers.models.ensemble import SelfEnsemble
+from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
-from restorers.restoring.opening import open_model
 from restorers.restoring.photos import both_views, restore_photo, side_by_side
 from restorers.restoring.planning import Job, plan, with_right_views
 from restorers.shipped import default_model
@@ -99,13 +98,13 @@ def restore(
     if model is None:
         model = default_model(scale)
         note(f"Using {model}, a small model that ships with attnzoo; --model chooses another")
-    net, scale = open_model(model, scale, blocks)
-    _check_channels(getattr(net, "in_channels", 3), two_views=right is not None)
+    opened = open_model(model, scale, blocks)
+    _check_channels(opened.in_channels or 3, two_views=right is not None)
     device = pick_device(device)
-    net = (copy.deepcopy(net) if isinstance(model, nn.Module) else net).to(device).eval()
-    budget = float("inf") if tile else TILE_BYTES
+    net = opened.to(device, copy=isinstance(model, nn.Module)).net.eval()
     net = optimize(SelfEnsemble(net) if self_ensemble else net)
-    inference = Inference(net, scale, device, tile or TILE, overlap, budget)
+    budget = float("inf") if tile else TILE_BYTES
+    inference = Inference(replace(opened, net=net), device, tile or TILE, overlap, budget)
     _restore_all(jobs, inference, float32, result)
     release(net)
     if result.failed:
@@ -171,7 +170,7 @@ def _restore_file(
     job: Job, inference: Inference, exact: bool, progress: Callable[[int, int], object]
 ) -> Restored:
     before = read_photo(job.source)
-    _check_room(job, before, inference.scale)
+    _check_room(job, before, inference.model.scale)
     if before.animated:
         note(f"{job.source} has several frames or pages; only the first is restored")
     if before.pixels.dtype == np.uint16 and not holds_16_bits(job.target):

@@ -18,7 +18,7 @@ from restorers.models.presets import backbone_defaults
 from restorers.terminal import note
 from restorers.training.config import TrainConfig
 from restorers.training.initial import InitialWeights
-from restorers.user_blocks import failure_in_user_code, source_digests, with_blocks_loaded
+from restorers.user_blocks import failure_in_user_code, options_with_blocks_loaded, source_digests
 
 FORMAT = 1
 RECORD, LOG = "run.json", "log.jsonl"
@@ -29,9 +29,7 @@ class Run:
 
     def __init__(self, config: TrainConfig, out: Path, blocks: str | Sequence[str] = ()) -> None:
         self.config = config
-        self._options = dict(config.model)
-        if "attention" in self._options:
-            self._options["attention"] = with_blocks_loaded(self._options["attention"])
+        self._options = options_with_blocks_loaded(config.model)
         self.init = InitialWeights(config.init, self._options, blocks) if config.init else None
         self.label = config.label or str(self.init.preset if self.init else config.model["preset"])
         self.folder = out / self.label / f"seed-{config.seed}"

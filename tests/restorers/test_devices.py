@@ -10,6 +10,7 @@ from torch import nn
 
 import restorers
 from restorers.devices import true_float32
+from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 
 CPU = torch.device("cpu")
@@ -92,7 +93,7 @@ def test_the_users_profile_is_whole_and_the_tiles_the_same(warmup):
     net = restorers.build("teaformer-light", dim=8, depths=[1], num_heads=1, scale=2).eval()
 
     def restored():
-        inference = Inference(net, 2, CPU, budget=1e7)
+        inference = Inference(open_model(net, 2), CPU, budget=1e7)
         return inference(np.zeros((200, 200, 3), np.uint8)).tiles, inference._bytes_per_pixel
 
     alone = restored()
@@ -122,6 +123,6 @@ def test_any_lack_of_memory_makes_the_tiles_smaller(fail):
     net = nn.Identity()
     net.register_forward_pre_hook(lambda _, x: fail() if x[0].shape[-1] > 100 else None)
     image = np.random.default_rng(0).random((200, 200, 3), np.float32)
-    output = Inference(net, 1, CPU)(image)
+    output = Inference(open_model(net, 1), CPU)(image)
     assert output.tiles > 1
     np.testing.assert_allclose(output.pixels, image, atol=1e-6)

@@ -13,6 +13,7 @@ from torch import nn
 import restorers
 from restorers import devices
 from restorers.metrics.fidelity import psnr
+from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.restoring.tiling import blended_bands, cut
 
@@ -87,7 +88,10 @@ def test_tiles_that_disagree_fade_into_each_other():
 )
 def test_a_local_model_gives_the_whole_images_result(attention):
     net, image = perturbed(attention), data.astronaut()[:150, 100:237]
-    whole, tiled = Inference(net, 2, CPU)(image), Inference(net, 2, CPU, 96, overlap=48)(image)
+    whole, tiled = (
+        Inference(open_model(net, 2), CPU)(image),
+        Inference(open_model(net, 2), CPU, 96, overlap=48)(image),
+    )
     assert (whole.tiles, tiled.tiles) == (1, 6)
     assert np.abs(tiled.pixels - whole.pixels).max() < 1e-5
 
@@ -122,7 +126,7 @@ def test_4000_by_3000_needs_no_flag_and_has_no_seam(tmp_path):
 def test_tiles_fit_the_free_memory(monkeypatch, free):
     monkeypatch.setattr("restorers.restoring.inference.free_memory", lambda: free)
     net = Hungry()
-    assert Inference(net, 2, CPU)(data.astronaut()).tiles > 1
+    assert Inference(open_model(net, 2), CPU)(data.astronaut()).tiles > 1
     assert free / 5 < net.largest <= free / 2
 
 
@@ -130,7 +134,7 @@ def test_tiles_do_not_depend_on_the_thread_count():
     net, threads, sides = restorers.build("swinir-light", depths=[1]), torch.get_num_threads(), []
     for count in (1, 32):
         torch.set_num_threads(count)
-        sides.append(Inference(net, 4, CPU, budget=1e8)._first_side(3000, 4000))
+        sides.append(Inference(open_model(net, 4), CPU, budget=1e8)._first_side(3000, 4000))
         assert torch.get_num_threads() == count
     torch.set_num_threads(threads)
     assert sides[0] == sides[1]
@@ -144,17 +148,19 @@ def test_what_a_first_call_sets_up_does_not_shrink_the_tiles():
         hook.remove()
 
     hook = cold.register_forward_pre_hook(set_up)
-    sides = {Inference(net, 2, CPU, budget=1e8)._first_side(900, 900) for net in (cold, warm)}
+    sides = {
+        Inference(open_model(net, 2), CPU, budget=1e8)._first_side(900, 900) for net in (cold, warm)
+    }
     assert len(sides) == 1
 
 
 def test_running_out_of_memory_makes_the_tiles_smaller():
     image = data.astronaut()[:300, :300]
-    tiled, whole = (Inference(Hungry(most), 2, CPU)(image) for most in (100**2, None))
+    tiled, whole = (Inference(open_model(Hungry(most), 2), CPU)(image) for most in (100**2, None))
     assert tiled.tiles > 9
     assert np.abs(tiled.pixels - whole.pixels).max() < 1e-6
     with pytest.raises(torch.OutOfMemoryError):
-        Inference(Hungry(10), 2, CPU)(image)
+        Inference(open_model(Hungry(10), 2), CPU)(image)
 
 
 @pytest.mark.parametrize(

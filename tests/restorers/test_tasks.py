@@ -20,6 +20,7 @@ from restorers.data.practice import PRACTICE_SETS, practice_set
 from restorers.evaluation.scoring import score
 from restorers.metrics import perceptual
 from restorers.models.baselines import Identity
+from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.training.config import TrainConfig
 from restorers.training.corpus import read_corpus
@@ -324,7 +325,7 @@ def test_fine_tuning_keeps_the_files_noise_unless_given_another(jobs, tmp_path):
 
 def test_two_views_go_through_tiles():
     views = np.random.default_rng(0).random((70, 90, 6), np.float32)
-    output = Inference(Identity(6), 1, CPU, side=64)(views)
+    output = Inference(open_model(Identity(6), 1), CPU, side=64)(views)
     assert output.tiles > 1
     np.testing.assert_allclose(output.pixels, (views[..., :3] + views[..., 3:]) / 2, atol=1e-6)
 
