@@ -3,6 +3,7 @@
 The names are imported on first use, so that the command line starts without torch.
 """
 
+# ruff: noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -19,21 +20,6 @@ if TYPE_CHECKING:
     from restorers.restoring.runner import restore
     from restorers.training.trainer import train
 
-__all__ = [
-    "ablate",
-    "build",
-    "diagnose",
-    "download",
-    "evaluate",
-    "export",
-    "load",
-    "optimize",
-    "profile",
-    "restore",
-    "save",
-    "train",
-]
-
 _MODULES = {
     "ablate": "ablation.runner",
     "build": "models",
@@ -48,6 +34,7 @@ _MODULES = {
     "save": "models.checkpoint",
     "train": "training.trainer",
 }
+__all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:

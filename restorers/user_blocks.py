@@ -88,7 +88,10 @@ def _source_digest(cls: type) -> str:
 
 
 def _definitions(value: Any, module: str, seen: set[int]) -> Iterator[str]:
-    """For a notebook or a prompt: the code and constants there that `value` reaches by name."""
+    """For a notebook or a prompt: the code and constants there that `value` reaches by name.
+
+    A class there has no source to read. Run folders hold these hashes, so they must not change.
+    """
     if isinstance(value, int | float | str | tuple):
         yield re.sub(r" at 0x\w+", "", repr(value))
         return

@@ -56,8 +56,8 @@ class Measured:
 class Bench:
     """The test images, and the digests by which results on them are remembered."""
 
-    def __init__(self, corpus: Corpus, scale: int, team: Team) -> None:
-        self.corpus, self.scale, self.device = corpus, scale, team.device
+    def __init__(self, corpus: Corpus, team: Team) -> None:
+        self.corpus, self.scale, self.device = corpus, corpus.task.scale, team.device
         self._digests = {name: team.map(_digest, cases) for name, cases in corpus.test.items()}
 
     @property

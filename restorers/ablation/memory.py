@@ -23,10 +23,7 @@ class Memory:
         self._folder, self._model = folder / MEASURED, model
 
     def recall(
-        self,
-        kind: str,
-        inputs: Any,
-        measure: Callable[[], dict[str, Any]],
+        self, kind: str, inputs: Any, measure: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
         """The kept result, or else a new one. One with `tiled` images depends on free memory."""
         key = json.dumps([FORMAT, versions(), self._model, inputs], sort_keys=True)

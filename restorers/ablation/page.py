@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import jinja2
 import pandas as pd
@@ -10,7 +9,6 @@ import yaml
 from matplotlib.figure import Figure
 
 from restorers.ablation import columns, curves, plots
-from restorers.ablation.config import AblationConfig
 from restorers.ablation.crops import Comparison
 from restorers.ablation.results import Ablation
 from restorers.ablation.statistics import CONFIDENCE, seed_gains
@@ -25,18 +23,9 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What the page shows beyond the tables."""
-
-    study: AblationConfig
-    task: str
-    logs: pd.DataFrame  # the lines of every run's log, with `attention` and `seed`
-    comparisons: list[Comparison]
-
-
-def page(ablation: Ablation, evidence: Evidence) -> str:
-    results, study, sets = ablation.results, evidence.study, columns.each_set(ablation)
+def page(ablation: Ablation, logs: pd.DataFrame, comparisons: list[Comparison]) -> str:
+    """`logs` has the lines of every run's log, with `attention` and `seed`."""
+    results, study, sets = ablation.results, ablation.study, columns.each_set(ablation)
     colours = plots.palette(list(study.rows))
     labels, scores = columns.labels(ablation), columns.scores(results)
     comparison = [columns.gain(results), columns.verdict(ablation)]
@@ -52,11 +41,11 @@ def page(ablation: Ablation, evidence: Evidence) -> str:
             f"PSNR against {title}": plots.trade_off(results, cost, title, colours)
             for cost, title in costs.items()
         },
-        "curves": _curves(evidence.logs, ablation.baseline, colours),
+        "curves": _curves(logs, ablation.baseline, colours),
     }
     return _TEMPLATES.get_template("page.html.jinja").render(
         ablation=ablation,
-        evidence=evidence,
+        comparisons=comparisons,
         name=ablation.folder.resolve().name,
         confidence=f"{CONFIDENCE:.0%}",
         colours=colours,

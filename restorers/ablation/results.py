@@ -21,6 +21,8 @@ class Ablation:
     notes: list[str]
     baseline: str
     folder: Path
+    study: AblationConfig
+    task: str
 
 
 def summarise(
@@ -51,4 +53,6 @@ def summarise(
     results = pd.DataFrame(lines)
     finding = wording.finding(results, baseline)
     notes = wording.notes(study, setting, results, runs, baseline)
-    return Ablation(results, runs, sets, with_parts, finding, notes, baseline, folder)
+    return Ablation(
+        results, runs, sets, with_parts, finding, notes, baseline, folder, study, setting.task
+    )

@@ -9,12 +9,11 @@ from typing import Any
 from restorers.ablation.config import AblationConfig, labelled
 from restorers.ablation.curves import read_logs
 from restorers.ablation.measuring import Bench, Measured, declarations
-from restorers.ablation.page import Evidence
 from restorers.ablation.report import write_report
 from restorers.ablation.results import Ablation, summarise
 from restorers.ablation.wording import Setting
+from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
-from restorers.data.sets import Source
 from restorers.devices import Device
 from restorers.evaluation.cost import restorer_cost
 from restorers.files import exclusive
@@ -36,7 +35,7 @@ def ablate(
     *,
     attention: str | Sequence[str] | None = None,
     extra_rows: Mapping[str, Any] | None = None,
-    redo: str | Sequence[str] = (),
+    redo: Names = None,
     device: Device = None,
     **overrides: Any,
 ) -> Ablation:
@@ -52,7 +51,7 @@ def ablate(
     values = _with_rows(values, attention, extra_rows or {})
     study = checked(AblationConfig, with_initial_task(overridden(values, overrides)))
     folder = output_folder(out, name)
-    again = [redo] if isinstance(redo, str) else redo
+    again = listed(redo)
     with join(device) as team, ExitStack() as held:
         with quiet(not team.leads):
             runs, corpus = team.each(lambda: _prepare(study, folder, again, team))
@@ -66,7 +65,7 @@ def ablate(
         team.lead(claim_folder)
         if not all(team.gather(folder.is_dir())):
             raise ValueError(f"every machine must see {folder}: put --out on a shared file system")
-        bench = Bench(corpus, runs[0].scale, team)
+        bench = Bench(corpus, team)
         measured = _train_and_measure(study, runs, bench, team)
         # The other processes wait, so that they don't disturb the timing.
         return team.lead(lambda: _report(study, runs, bench, measured, folder))
@@ -172,5 +171,5 @@ def _report(
     scores = [record for each in (untrained, *trained) for record in each.records()]
     ablation = summarise(study, setting, scores, costs, properties, folder)
     comparisons = list(bench.comparisons([untrained, *of_first_seed]))
-    write_report(ablation, Evidence(study, setting.task, read_logs(runs), comparisons))
+    write_report(ablation, read_logs(runs), comparisons)
     return ablation

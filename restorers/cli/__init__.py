@@ -5,8 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from restorers.cli import (
     ablate,
@@ -22,6 +24,15 @@ from restorers.cli import (
     train,
 )
 
+
+class _Command(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.obj and self.callback:  # the process is ours, and the options are sound
+            process.keep_freed_memory()
+            process.import_without_collecting(self.callback.__name__)
+        return super().invoke(ctx)
+
+
 app = typer.Typer(
     help="Fast, interchangeable attention blocks for image restoration.",
     add_completion=False,
@@ -29,16 +40,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("ablate")(ablate.ablate)
-app.command("train")(train.train)
-app.command("eval")(eval.evaluate)
-app.command("restore")(restore.restore)
-app.command("export")(export.export)
-app.command("data")(data.data)
-app.command("list")(list.list_all)
-app.command("profile")(profile.profile)
-app.command("diagnose")(diagnose.diagnose)
-app.command("doctor")(doctor.doctor)
+app.command("ablate", cls=_Command)(ablate.ablate)
+app.command("train", cls=_Command)(train.train)
+app.command("eval", cls=_Command)(eval.evaluate)
+app.command("restore", cls=_Command)(restore.restore)
+app.command("export", cls=_Command)(export.export)
+app.command("data", cls=_Command)(data.data)
+app.command("list", cls=_Command)(list.list_all)
+app.command("profile", cls=_Command)(profile.profile)
+app.command("diagnose", cls=_Command)(diagnose.diagnose)
+app.command("doctor", cls=_Command)(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -47,12 +58,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="PIL")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal's encoding has ± and ×
-    if arguments is None:  # the process is ours
-        arguments = sys.argv[1:]
-        process.collect_less()
-        process.keep_freed_memory()
+    words = [*(sys.argv[1:] if arguments is None else arguments)] or ["--help"]
     try:
-        status = app([*arguments] or ["--help"], prog_name="attnzoo", standalone_mode=False)
+        status = app(words, prog_name="attnzoo", standalone_mode=False, obj=arguments is None)
     except Exception as error:
         cause = _cause(error)
         if cause is None or os.environ.get("ATTNZOO_DEBUG"):

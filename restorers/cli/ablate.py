@@ -1,5 +1,3 @@
-"""`attnzoo ablate`."""
-
 from typing import Annotated
 
 from typer import Option
@@ -48,7 +46,7 @@ def ablate(
         attention=",".join(attention) if attention else None,
     )
     ablation = restorers.ablate(
-        config, out, extra_rows=options.rows(row), redo=redo or (), device=device, **overrides
+        config, out, extra_rows=options.rows(row), redo=redo, device=device, **overrides
     )
     if not leading():
         return

@@ -1,5 +1,3 @@
-"""`attnzoo data`."""
-
 from typing import Annotated
 
 from typer import Argument, Option

@@ -1,12 +1,10 @@
-"""`attnzoo diagnose`."""
-
 import inspect
 import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import restorers
 from restorers.cli import options
@@ -16,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def diagnose(
+    context: Context,
     model: Annotated[
         str,
         Argument(
@@ -50,8 +49,8 @@ def diagnose(
         float | None, Option(metavar="N", help="The inputs' noise.  [default: as in training]")
     ] = None,
     float64: Annotated[bool, Option("--float64", help="Tell exact from nearly exact.")] = False,
-    scale: Annotated[int | None, Option(metavar="N", help="A preset's scale.")] = None,
-    attention: Annotated[str | None, Option(metavar="BLOCK", help="A preset's block.")] = None,
+    scale: options.PresetScale = None,
+    attention: options.PresetBlock = None,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Any other option of a preset or block."),
@@ -76,23 +75,9 @@ def diagnose(
     )
     for key in own.keys() & inspect.signature(restorers.diagnose).parameters.keys():
         raise ValueError(f"{key} is no option of a preset or block: see --help for the flags")
-    result = restorers.diagnose(
-        name,
-        out,
-        only=only or (),
-        size=size,
-        shifts=shifts,
-        image=image,
-        pixel=(int(place[1]), int(place[2])) if place else None,
-        layer=layer,
-        patches=patches,
-        patch_size=patch_size,
-        sigma=sigma,
-        float64=float64,
-        blocks=blocks or (),
-        device=device,
-        **own,
-    )
+    flags = options.passed_on(context, "model", "scale", "attention", "assignments")
+    flags["pixel"] = place and (int(place[1]), int(place[2]))
+    result = restorers.diagnose(name, **flags, **own)
     if as_json:
         print_json(asdict(result))
         return

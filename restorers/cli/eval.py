@@ -1,8 +1,6 @@
-"""`attnzoo eval`."""
-
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import restorers
 from restorers.cli import options
@@ -12,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
+    context: Context,
     model: Annotated[
         str,
         Argument(
@@ -34,7 +33,9 @@ def evaluate(
             "[default: what the model was trained for]",
         ),
     ] = None,
-    scale: options.Scale = None,
+    scale: Annotated[
+        int | None, Option(metavar="N", help="Needed for bicubic; a model knows its own.")
+    ] = None,
     sigma: Annotated[
         list[str] | None,
         Option(metavar="N,N", help="Noise levels, out of 255.  [default: the run's, or 15,25,50]"),
@@ -43,9 +44,7 @@ def evaluate(
         list[str] | None,
         Option(metavar="A,B", help="Such as psnr,ssim,mae,lpips.  [default: the task's]"),
     ] = None,
-    self_ensemble: Annotated[
-        bool, Option("--self-ensemble", help="Average over the eight turns and flips.")
-    ] = False,
+    self_ensemble: options.SelfEnsemble = False,
     save: Annotated[
         str | None, Option(metavar="FILE.csv", help="Write each image's scores.")
     ] = None,
@@ -56,18 +55,7 @@ def evaluate(
     """Score a model under its task's published protocol."""
     from restorers.terminal import note, print_json, print_table
 
-    scores = restorers.evaluate(
-        model,
-        data,
-        task=task,
-        scale=scale,
-        sigma=sigma or None,
-        metrics=metrics,
-        self_ensemble=self_ensemble,
-        save=save,
-        blocks=blocks or (),
-        device=device,
-    )
+    scores = restorers.evaluate(**options.passed_on(context))
     if as_json:
         print_json({"model": model, **scores.as_dict()})
     else:

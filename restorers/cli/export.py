@@ -1,5 +1,3 @@
-"""`attnzoo export`."""
-
 from dataclasses import asdict
 from typing import Annotated
 
@@ -26,7 +24,7 @@ def export(
     """
     from restorers.terminal import print_json, print_table
 
-    exported = restorers.export(model, output, overwrite=overwrite, blocks=blocks or ())
+    exported = restorers.export(model, output, overwrite=overwrite, blocks=blocks)
     if as_json:
         print_json(asdict(exported))
     else:

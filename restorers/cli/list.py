@@ -1,5 +1,3 @@
-"""`attnzoo list`."""
-
 import inspect
 from typing import Any
 

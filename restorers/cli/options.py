@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 Config = Annotated[
     str | None,
@@ -36,10 +36,17 @@ Device = Annotated[
     str | None,
     Option(metavar="NAME", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]"),
 ]
-Scale = Annotated[
-    int | None, Option(metavar="N", help="Needed for bicubic; a model knows its own.")
+PresetScale = Annotated[int | None, Option(metavar="N", help="A preset's scale.")]
+PresetBlock = Annotated[str | None, Option(metavar="BLOCK", help="A preset's block.")]
+SelfEnsemble = Annotated[
+    bool, Option("--self-ensemble", help="Average over the eight turns and flips.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
+
+
+def passed_on(context: Context, *kept: str) -> dict[str, Any]:
+    """A command's options, for the function of the API that takes them by the same names."""
+    return {key: value for key, value in context.params.items() if key not in (*kept, "as_json")}
 
 
 def settings(assignments: Iterable[str] | None, **flags: Any) -> dict[str, Any]:

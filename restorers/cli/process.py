@@ -4,18 +4,23 @@ import atexit
 import ctypes
 import gc
 import platform
-import threading
+from importlib import import_module
 
-_IMPORT_SECONDS = 3
+import restorers
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
-def collect_less() -> None:
+def import_without_collecting(function: str) -> None:
     """Scanning torch's objects, as they are imported and at exit, is a third of a short command."""
-    resume = threading.Timer(_IMPORT_SECONDS, gc.set_threshold, gc.get_threshold())
-    resume.daemon = True
-    gc.set_threshold(0)
-    resume.start()
+    gc.disable()
+    try:
+        import_module("attnzoo")
+        getattr(restorers, function, None)  # the API's function of the command's name, if any
+    finally:
+        gc.freeze()
+        gc.enable()
+    gc.set_threshold(10_000)  # Numba and torch's optimizers import as much again, later
     atexit.register(gc.freeze)
 
 

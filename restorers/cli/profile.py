@@ -1,5 +1,3 @@
-"""`attnzoo profile`."""
-
 import re
 from dataclasses import asdict
 from typing import Annotated
@@ -19,8 +17,8 @@ def profile(
     dim: Annotated[
         int | None, Option(metavar="N", help="Channels.  [default: 180, or the preset's]")
     ] = None,
-    scale: Annotated[int | None, Option(metavar="N", help="A preset's scale.")] = None,
-    attention: Annotated[str | None, Option(metavar="BLOCK", help="A preset's block.")] = None,
+    scale: options.PresetScale = None,
+    attention: options.PresetBlock = None,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Any other option. Repeatable."),
@@ -36,7 +34,7 @@ def profile(
 
     A block or preset can carry its own options, as in window:window_size=16.
     """
-    from restorers.terminal import print_json, print_table, progress_bars, short_count
+    from restorers.terminal import print_json, print_table, short_count, track
 
     sides = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", size.strip().lower())
     if sides is None:
@@ -44,21 +42,15 @@ def profile(
     shared = options.settings(
         assignments, dim=dim, scale=scale, attention=attention and options.block(attention)
     )
-    costs = []
-    with progress_bars() as bars:
-        for name in bars.track(names, description="measuring"):
-            own = options.block(name)
-            if "model" in shared | own:
-                raise ValueError("model is no option of profile: give it as NAME")
-            cost = restorers.profile(
-                own.pop("name"),
-                size=(int(sides[1]), int(sides[2] or sides[1])),
-                backend=backend,
-                blocks=blocks or (),
-                device=device,
-                **shared | own,
-            )
-            costs.append({"name": name, **asdict(cost)})
+    shape, costs = (int(sides[1]), int(sides[2] or sides[1])), []
+    for name in track(names, "measuring"):
+        own = shared | options.block(name)
+        if "model" in own:
+            raise ValueError("model is no option of profile: give it as NAME")
+        cost = restorers.profile(
+            own.pop("name"), size=shape, backend=backend, blocks=blocks, device=device, **own
+        )
+        costs.append({"name": name, **asdict(cost)})
     if as_json:
         print_json(costs)
         return

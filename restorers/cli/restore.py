@@ -1,15 +1,14 @@
-"""`attnzoo restore`."""
-
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import restorers
 from restorers.cli import options
 
 
 def restore(
+    context: Context,
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="PNG, JPEG, TIFF, BMP or WebP; or folders.")
     ],
@@ -28,9 +27,7 @@ def restore(
     scale: Annotated[
         int | None, Option(metavar="N", help="For the default model or bicubic.")
     ] = None,
-    self_ensemble: Annotated[
-        bool, Option("--self-ensemble", help="Average over the eight turns and flips.")
-    ] = False,
+    self_ensemble: options.SelfEnsemble = False,
     right: Annotated[
         str | None, Option(metavar="INPUT", help="The right views, for a dual-pixel model.")
     ] = None,
@@ -64,23 +61,7 @@ def restore(
 
     incomplete = None
     try:
-        result = restorers.restore(
-            inputs,
-            output,
-            model,
-            right=right,
-            self_ensemble=self_ensemble,
-            format=format,
-            compare=compare,
-            overwrite=overwrite,
-            skip_existing=skip_existing,
-            tile=tile,
-            overlap=overlap,
-            float32=float32,
-            scale=scale,
-            blocks=blocks or (),
-            device=device,
-        )
+        result = restorers.restore(**options.passed_on(context))
     except IncompleteRestoration as error:
         result, incomplete = error.result, error
     if as_json:

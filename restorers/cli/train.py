@@ -1,5 +1,3 @@
-"""`attnzoo train`."""
-
 from typing import Annotated
 
 from typer import Option
@@ -44,9 +42,7 @@ def train(
         assignments, data=data, test_data=test_data, steps=steps, seed=seed, attention=block
     )
     overrides |= options.settings((), init=init)
-    trained = restorers.train(
-        config, out, blocks=blocks or (), redo=redo or (), device=device, **overrides
-    )
+    trained = restorers.train(config, out, blocks=blocks, redo=redo, device=device, **overrides)
     if not leading():
         return
     if as_json:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import (
@@ -14,6 +15,9 @@ from pydantic import (
 )
 
 from attnzoo.suggest import unknown
+
+Source = str | os.PathLike[str]
+Names = str | Sequence[str] | None
 
 PAIR_MARK = "::"  # between a folder of inputs and that of their originals
 

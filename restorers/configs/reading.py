@@ -1,6 +1,5 @@
 """From a YAML file, a recipe's name or a mapping, plus overrides, to a checked config."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +9,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from attnzoo.suggest import unknown
-from restorers.configs.fields import PAIR_MARK, as_paths
+from restorers.configs.fields import PAIR_MARK, Source, as_paths
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = Source | Mapping[str, Any]
 Config = TypeVar("Config", bound=BaseModel)
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
@@ -54,7 +53,7 @@ def read_values(source: ConfigSource) -> tuple[str, dict[str, Any]]:
     return path.stem, _read_file(path)
 
 
-def _config_file(source: str | os.PathLike[str], folder: Path) -> Path:
+def _config_file(source: Source, folder: Path) -> Path:
     path = folder / Path(source).expanduser()
     if not path.is_file() and str(source) in RECIPES:
         return RECIPES[str(source)]

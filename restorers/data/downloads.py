@@ -17,8 +17,9 @@ import requests
 from rich.progress import Progress
 
 from attnzoo.suggest import unknown
+from restorers.configs.fields import Source
 from restorers.data.catalogue import SETS, Part, how_to_get, public_name
-from restorers.data.sets import Source, data_root, is_here
+from restorers.data.sets import data_root, is_here
 from restorers.files import exclusive
 from restorers.terminal import note, progress_bars
 

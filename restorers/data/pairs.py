@@ -17,7 +17,7 @@ from restorers.data.cache import CacheError, Entry
 from restorers.data.decoding import Decoded, Decoding, Pixels
 from restorers.data.sets import ImageSet, cache_root
 from restorers.devices import free_memory
-from restorers.terminal import note, progress_bars
+from restorers.terminal import note, track
 
 _MOST_PIXELS_IN_MEMORY = 100_000_000
 _SPARE_MEMORY = 2 * 2**30
@@ -91,10 +91,8 @@ def read_examples(sets: Sequence[ImageSet], decoding: Decoding) -> list[list[Exa
     order = list(files.items())
     if many:  # so that processes which start together share the work, and seldom wait
         random.Random().shuffle(order)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress_bars() as bars:
-        done = pool.map(lambda item: read(*item), order)
-        for _ in bars.track(done, len(order), description="reading images"):
-            pass
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(track(pool.map(lambda item: read(*item), order), "reading images", len(order)))
     return [
         [read_example(images, index, decoding, read) for index in range(len(images.files))]
         for images in sets

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from attnzoo.suggest import unknown
-from restorers.configs.fields import PAIR_MARK
+from restorers.configs.fields import PAIR_MARK, Source
 from restorers.data.catalogue import how_to_get, public_name
 from restorers.data.images import SUFFIXES
 
-Source = str | os.PathLike[str]
 Split = Literal["train", "val", "test"]
 
 # These are inside scikit-image's wheel, unlike most of its samples, so they need no download.

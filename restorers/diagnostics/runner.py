@@ -1,6 +1,5 @@
 """`restorers.diagnose`: every diagnostic of one model, and its pictures."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from attnzoo.suggest import unknown
+from restorers.configs.fields import Names, Source, comma_separated
 from restorers.data.images import read_image, with_channels
-from restorers.data.sets import Source
 from restorers.devices import Device, pick_device
 from restorers.diagnostics import equivariance, generalisation, influence, ntk, pictures, samples
 from restorers.diagnostics.probe import Probe
@@ -50,7 +49,7 @@ def diagnose(
     model: nn.Module | Source,
     out: Source | None = None,
     *,
-    only: str | Sequence[str] = (),
+    only: Names = None,
     size: int = equivariance.SIZE,
     shifts: int | None = None,
     image: Source | None = None,
@@ -63,7 +62,7 @@ def diagnose(
     fresh: ntk.Fresh | None = None,
     channels: int | None = None,
     float64: bool = False,
-    blocks: str | Sequence[str] = (),
+    blocks: Names = None,
     device: Device = None,
     **options: Any,
 ) -> Diagnosis:
@@ -74,7 +73,7 @@ def diagnose(
     as it was. `only` picks among "equivariance", "ntk" and "srga". Inputs are photos made smaller
     by the model's scale, with noise of `sigma`, or else what `degrade` makes of them.
     """
-    asked = [each.strip().lower() for each in (only.split(",") if isinstance(only, str) else only)]
+    asked = [each.lower() for each in comma_separated(only)]
     for measure in set(asked).difference(MEASURES):
         raise unknown("measure", measure, MEASURES)
     if out is None and (shifts, image, pixel) != (None, None, None):

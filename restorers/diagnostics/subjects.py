@@ -1,6 +1,5 @@
 """From what a user names to the module that is measured."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 import attnzoo
 from attnzoo.seeding import seeded
 from attnzoo.testing import perturb
-from restorers.data.sets import Source
+from restorers.configs.fields import Names, Source
 from restorers.diagnostics.ntk import Fresh
 from restorers.models import Restorer, build
 from restorers.models.opening import Kind, kind_of, open_model
@@ -46,9 +45,7 @@ class Subject:
 
 
 @torch.inference_mode(False)
-def open_subject(
-    model: nn.Module | Source, blocks: str | Sequence[str] = (), **options: Any
-) -> Subject:
+def open_subject(model: nn.Module | Source, blocks: Names = None, **options: Any) -> Subject:
     kind = kind_of(model)
     if kind == "block":
         return _block(with_blocks_loaded(model), **options)

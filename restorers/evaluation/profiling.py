@@ -1,7 +1,6 @@
 """`restorers.profile`: the cost of a block, a preset or a trained model."""
 
 import copy
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import attnzoo
-from restorers.data.sets import Source
+from restorers.configs.fields import Names, Source
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cost import Cost, block_cost, restorer_cost
 from restorers.models import build
@@ -28,7 +27,7 @@ def profile(
     *,
     size: int | tuple[int, int] = 64,
     backend: str | None = None,
-    blocks: str | Sequence[str] = (),
+    blocks: Names = None,
     device: Device = None,
     **options: Any,
 ) -> Cost:

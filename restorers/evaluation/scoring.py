@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from attnzoo.counting import evaluating
-from restorers.configs.fields import listed
+from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import checked
-from restorers.data.sets import Source, find_sets
+from restorers.data.sets import find_sets
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cases import Case, cases_of
 from restorers.evaluation.results import Evaluation, ImageScore, SetScore, means
@@ -35,10 +35,10 @@ def evaluate(
     task: str | None = None,
     scale: int | None = None,
     sigma: float | str | Sequence[float | str] | None = None,
-    metrics: str | Sequence[str] | None = None,
+    metrics: Names = None,
     self_ensemble: bool = False,
     save: Source | None = None,
-    blocks: str | Sequence[str] = (),
+    blocks: Names = None,
     device: Device = None,
 ) -> Evaluation:
     """Score a restorer, a checkpoint, a run's folder, "bicubic" or "identity" as papers do.
@@ -91,7 +91,7 @@ def _task_config(model: ModelDescriptor, task: str | None, sigma: Any, metrics: 
             task = SuperResolution.name
         elif model.in_channels == DualPixel.usual_channels:
             task = DualPixel.name
-        elif sigma is not None:
+        elif listed(sigma):
             task = Denoising.name
         else:
             others = ", ".join(name for name, each in TASKS.items() if not each.enlarges)

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +12,9 @@ import torch
 from torch.export import Dim
 
 import attnzoo
+from restorers.configs.fields import Names, Source
 from restorers.files import write_atomically
 from restorers.models import Restorer
-from restorers.models.checkpoint import PathLike
 from restorers.models.opening import open_model
 from restorers.terminal import note
 from restorers.user_blocks import failure_in_user_code
@@ -45,11 +45,11 @@ class Exported:
 
 
 def export(
-    model: torch.nn.Module | PathLike,
-    path: PathLike,
+    model: torch.nn.Module | Source,
+    path: Source,
     *,
     overwrite: bool = False,
-    blocks: str | Sequence[str] = (),
+    blocks: Names = None,
 ) -> Exported:
     """Write a restorer, or anything that `load` opens, as ONNX for any batch and image size.
 

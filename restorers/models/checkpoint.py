@@ -1,7 +1,6 @@
 """Our checkpoints: safetensors, with the model's config in the header. Nothing in one is run."""
 
 import json
-import os
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.suggest import unknown
-from restorers.configs.fields import listed
+from restorers.configs.fields import Names, Source, listed
 from restorers.files import write_atomically
 from restorers.models import Restorer, build, official
 from restorers.models.weight_files import is_safetensors, model_weights, unpickled
@@ -29,12 +28,10 @@ FINAL, LATEST, BEST = "model.safetensors", "checkpoint.safetensors", "best.safet
 _HEADER_KEY = "attnzoo"
 _TRAINING = "training/"  # a run's checkpoint keeps the trainer's tensors beside the model's
 
-PathLike = str | os.PathLike[str]
-
 
 def save(
     net: nn.Module,
-    path: PathLike,
+    path: Source,
     *,
     training: Mapping[str, Any] | None = None,
     training_tensors: Mapping[str, Tensor] | None = None,
@@ -59,7 +56,7 @@ def save(
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
 
-def load(path: PathLike, *, blocks: str | Sequence[str] | None = (), **options: Any) -> Restorer:
+def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
     """A restorer on the CPU, in eval mode, from a checkpoint, a run or an official file.
 
     Where no such path exists, it may be the name of a shipped model.
@@ -87,7 +84,7 @@ def load(path: PathLike, *, blocks: str | Sequence[str] | None = (), **options: 
     return net.eval()
 
 
-def trained_for(path: PathLike) -> dict[str, Any]:
+def trained_for(path: Source) -> dict[str, Any]:
     """The config keys of a checkpoint's task, if it records one."""
     file = find_checkpoint(path)
     return (read_header(file).get("task") if _is_ours(file) else None) or {}
@@ -165,7 +162,7 @@ def check_format(record: Mapping[str, Any], supported: int, file: Path) -> None:
         )
 
 
-def find_checkpoint(path: PathLike) -> Path:
+def find_checkpoint(path: Source) -> Path:
     """The file itself, a shipped model, or the latest weights of the one run under a folder."""
     path = Path(path).expanduser()
     if not path.exists():

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 import attnzoo
 from attnzoo.suggest import unknown
 from restorers.acceleration import uncompiled, unoptimized
+from restorers.configs.fields import Names, Source
 from restorers.configs.reading import checked
-from restorers.data.sets import Source
 from restorers.models import PRESETS
 from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
 from restorers.models.checkpoint import load
@@ -71,7 +71,7 @@ class ModelDescriptor:
 def open_model(
     model: ModelDescriptor | nn.Module | Source,
     scale: int | None = None,
-    blocks: str | Sequence[str] | None = None,
+    blocks: Names = None,
     default_scale: int | None = None,
     **options: Any,
 ) -> ModelDescriptor:

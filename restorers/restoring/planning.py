@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from attnzoo.suggest import unknown
+from restorers.configs.fields import Source
 from restorers.data.images import SUFFIXES
 from restorers.data.matching import pair_views
-from restorers.data.sets import Source, files_under
+from restorers.data.sets import files_under
 from restorers.terminal import note
 
 

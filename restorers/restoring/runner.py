@@ -10,8 +10,8 @@ import numpy as np
 from torch import nn
 
 from restorers.acceleration import optimize, release
+from restorers.configs.fields import Names, Source
 from restorers.data.images import Photo, read_photo
-from restorers.data.sets import Source
 from restorers.data.writing import check_writable, holds_16_bits, write_photo
 from restorers.devices import Device, free_memory, is_out_of_memory, pick_device
 from restorers.models.ensemble import SelfEnsemble
@@ -73,7 +73,7 @@ def restore(
     overlap: int | None = None,
     float32: bool = False,
     scale: int | None = None,
-    blocks: str | Sequence[str] = (),
+    blocks: Names = None,
     device: Device = None,
 ) -> Restoration:
     """Restore image files, or folders of them, into `output`: a folder, or a file for one image.

@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 import attnzoo
+from restorers.configs.fields import Names
 from restorers.models import Restorer
 from restorers.models.checkpoint import load
 from restorers.models.layers import Layer, each_layer
@@ -19,7 +20,7 @@ class InitialWeights:
     Of `model`, `attention` is swapped in, and the other options go to `load`.
     """
 
-    def __init__(self, path: str, model: Mapping[str, Any], blocks: str | Sequence[str]) -> None:
+    def __init__(self, path: str, model: Mapping[str, Any], blocks: Names) -> None:
         options = dict(model)
         preset, self._attention = options.pop("preset", None), options.pop("attention", None)
         self._net = load(path, blocks=blocks, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import attnzoo
+from restorers.configs.fields import Names
 from restorers.configs.training import Optimisation
 from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
@@ -27,7 +28,7 @@ RECORD, LOG = "run.json", "log.jsonl"
 class Run:
     """One model with one seed, in `out/<label>/seed-<n>`. Making one builds the model once."""
 
-    def __init__(self, config: TrainConfig, out: Path, blocks: str | Sequence[str] = ()) -> None:
+    def __init__(self, config: TrainConfig, out: Path, blocks: Names = None) -> None:
         self.config = config
         self._options = options_with_blocks_loaded(config.model)
         self.init = InitialWeights(config.init, self._options, blocks) if config.init else None

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -42,9 +42,9 @@ class _Link:
             dist.init_process_group(backend, timeout=_STEP_TIMEOUT)
             atexit.register(_leave)
         self.steps: Any = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
-        self.work: Any = dist.new_group(backend="gloo", timeout=_WORK_TIMEOUT)
+        self.work = cast(Any, dist.new_group(backend="gloo", timeout=_WORK_TIMEOUT))
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self.store = dist.distributed_c10d._get_default_store()
+        self.store = self.work.get_group_store()
         self.queues = (f"attnzoo/{restarts}/{number}" for number in count())
         atexit.register(self._drop_groups)
 

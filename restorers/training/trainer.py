@@ -10,8 +10,8 @@ import torch
 
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
+from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
-from restorers.data.sets import Source
 from restorers.devices import Device
 from restorers.evaluation.scoring import Evaluation, score
 from restorers.models.baselines import BICUBIC
@@ -49,8 +49,8 @@ def train(
     out: Source | None = None,
     *,
     attention: Spec | None = None,
-    blocks: str | Sequence[str] = (),
-    redo: str | Sequence[str] = (),
+    blocks: Names = None,
+    redo: Names = None,
     device: Device = None,
     **overrides: Any,
 ) -> Trained:
@@ -69,7 +69,7 @@ def train(
     values = with_initial_task(overridden(values, overrides))
     run = Run(checked(TrainConfig, values), output_folder(out, name), blocks)
     with join(device) as team, quiet(not team.leads):
-        return _train(run, [redo] if isinstance(redo, str) else redo, team)
+        return _train(run, listed(redo), team)
 
 
 def with_initial_task(values: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from restorers.ablation import curves, plots
 from restorers.ablation.config import AblationConfig
 from restorers.ablation.crops import Comparison, Crop, Square, most_detailed
 from restorers.ablation.latex import escaped, latex
-from restorers.ablation.page import Evidence
 from restorers.ablation.report import write_report
 from restorers.ablation.results import summarise
 from restorers.ablation.statistics import seed_gains
@@ -69,7 +68,7 @@ def made_up(folder, scores=SCORES, sets=("Set5", MARKUP)):
     ]
     png = Square(0, 0, 4).cut(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
     crops = [Comparison(MARKUP, [Crop(label, png, 30.0) for label in scores])]
-    return ablation, Evidence(study, setting.task, pd.DataFrame(logs), crops)
+    return ablation, pd.DataFrame(logs), crops
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +99,12 @@ def test_the_finding_claims_no_more_than_the_intervals(scores, finding):
 
 
 def test_the_finding_says_when_no_row_has_learnt_anything():
-    ablation, _ = made_up(None, {"a": [20.0, 20.0], "b": [21.0, 21.01]})
+    ablation, *_ = made_up(None, {"a": [20.0, 20.0], "b": [21.0, 21.01]})
     assert ablation.finding.endswith("its latency; yet no row improves on bicubic.")
 
 
 def test_each_set_has_its_own_paired_interval():
-    ablation, _ = made_up(None, sets=["Set5", "gain"])
+    ablation, *_ = made_up(None, sets=["Set5", "gain"])
     for name, factor in (("Set5", 1), ("gain", 1.1)):
         line = ablation.sets.set_index(["test_set", "attention"]).loc[name, "tea"]
         test = stats.ttest_rel(*(factor * np.array(SCORES[label]) for label in ("tea", "w8")))
@@ -115,7 +114,7 @@ def test_each_set_has_its_own_paired_interval():
 
 
 def test_the_forest_draws_each_interval_and_seed():
-    ablation, _ = made_up(None, sets=["Set5"])
+    ablation, *_ = made_up(None, sets=["Set5"])
     gains = seed_gains(ablation.runs, "w8")
     (axes,) = plots.forest(ablation.results, gains, plots.palette(list(SCORES))).axes
     bar, seeds = axes.collections[:2]
@@ -199,7 +198,7 @@ def test_latex_compiles(written, tmp_path):
 
 
 def test_the_terminals_tables_fit_and_lose_no_column(capsys):
-    ablation, _ = made_up(None, sets=[f"a test set {n}" for n in range(12)])
+    ablation, *_ = made_up(None, sets=[f"a test set {n}" for n in range(12)])
     for table in terminal_tables(ablation):
         print_table(as_records(table))
     printed = capsys.readouterr().out
