@@ -1,4 +1,4 @@
-"""The config of an ablation: a job, with rows and seeds."""
+"""The config of an ablation: an experiment, with rows and seeds."""
 
 from typing import Annotated, Any, Self
 
@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Label, Seed, Sources, listed
 from restorers.models.baselines import BICUBIC
-from restorers.training.config import Job, TrainConfig
+from restorers.training.config import ExperimentConfig, TrainConfig
 
 _FILES = ("results.csv", "results.html", "results.md", "results.tex", "runs.csv", "sets.csv")
 
 
-class AblationConfig(Job):
+class AblationConfig(ExperimentConfig):
     test_data: Sources = Field(["photos-test"], min_length=1)
     seeds: Annotated[list[Seed], BeforeValidator(listed)] = Field([0, 1, 2], min_length=1)
     rows: dict[Label, Any] = Field(min_length=1)
@@ -41,7 +41,7 @@ class AblationConfig(Job):
         return self
 
     def run(self, label: str, seed: int) -> TrainConfig:
-        shared = {key: getattr(self, key) for key in Job.known_keys()}
+        shared = {key: getattr(self, key) for key in ExperimentConfig.known_keys()}
         model = {**self.model, "attention": self.rows[label] or label}
         return TrainConfig(**{**shared, "model": model, "seed": seed, "label": label})
 

@@ -1,4 +1,4 @@
-"""Crops to compare by eye. They are chosen from the originals alone, so no row is favoured."""
+"""Crops to compare by eye. They are chosen from the ground truth alone, so no row is favoured."""
 
 import base64
 import io
@@ -14,8 +14,8 @@ from skimage.transform import downscale_local_mean
 from restorers.data.images import as_floats
 from restorers.evaluation.cases import Case
 
-_SIDE = 72  # in the original's pixels, at most
-_IMAGES = 3  # in all, but every set has at least one
+_SIDE = 72  # in the ground truth's pixels, at most
+_IMAGES = 3  # in all, but every dataset has at least one
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Comparison:
     crops: list[Crop]
 
 
-def shown_images(sets: Mapping[str, Sequence[Case]]) -> Iterator[tuple[str, int]]:
-    """A set's name and a place in it."""
-    for name, cases in sets.items():
-        for index in range(min(len(cases), math.ceil(_IMAGES / len(sets)))):
+def shown_images(datasets: Mapping[str, Sequence[Case]]) -> Iterator[tuple[str, int]]:
+    """A dataset's name and a place in it."""
+    for name, cases in datasets.items():
+        for index in range(min(len(cases), math.ceil(_IMAGES / len(datasets)))):
             yield name, index
 
 
-def most_detailed(clean: np.ndarray, scale: int) -> Square:
+def most_detailed(ground_truth: np.ndarray, scale: int) -> Square:
     """Of a grid of squares, the one with the largest mean absolute Laplacian.
 
     That is taken at the input's size: finer texture is lost to every model alike.
     """
-    grey = downscale_local_mean(as_floats(clean).mean(axis=2), scale)
+    grey = downscale_local_mean(as_floats(ground_truth).mean(axis=2), scale)
     side = min(_SIDE // scale, *grey.shape)
     rows, columns = (length // side for length in grey.shape)
     means = downscale_local_mean(np.abs(laplace(grey))[: rows * side, : columns * side], side)

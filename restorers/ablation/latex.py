@@ -19,7 +19,7 @@ _LEGEND = "The best score is bold, and the second is underlined."
 def latex(ablation: Ablation) -> str:
     table = _chosen_columns(ablation)
     untrained, *trained = map(_line, zip(*map(_cells, table), strict=True))
-    # Of each set, the table gives means alone.
+    # Of each dataset, the table gives means alone.
     notes = " ".join(ablation.notes).replace("mean ± standard deviation", "the mean")
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}",

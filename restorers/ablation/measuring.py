@@ -14,10 +14,10 @@ from torch import nn
 from attnzoo import info
 from attnzoo.symmetry import SYMMETRIES, declared
 from restorers.ablation.crops import Comparison, Crop, most_detailed, shown_images
-from restorers.ablation.memory import Memory
+from restorers.ablation.result_cache import ResultCache
 from restorers.diagnostics import table_columns
 from restorers.evaluation.cases import Case
-from restorers.evaluation.results import SetScore
+from restorers.evaluation.results import DatasetScore
 from restorers.evaluation.scoring import score
 from restorers.models.checkpoint import FINAL, load
 from restorers.models.opening import open_model
@@ -28,7 +28,7 @@ from restorers.training.run import Run
 from restorers.training.team import Team
 from restorers.user_blocks import failure_in_user_code
 
-Place = tuple[str, int]  # a set's name, and an image's place in it
+Place = tuple[str, int]  # a dataset's name, and an image's place in it
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Measured:
         return fmean(scores["means"]["psnr"] for scores in self.sets.values())
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """A line for each set, and for each of its parts, such as DPDD's indoor scenes."""
+        """A line for each dataset, and for each of its parts, such as DPDD's indoor scenes."""
         for name, scores in self.sets.items():
             line = {"attention": self.label, "seed": self.seed, "test_set": name}
             yield line | scores["means"] | {"tiled": scores["tiled"], "is_part": False}
@@ -53,8 +53,8 @@ class Measured:
                 yield line | means | {"test_set": f"{name} {part}", "tiled": 0, "is_part": True}
 
 
-class Bench:
-    """The test images, and the digests by which results on them are remembered."""
+class Evaluator:
+    """The test images, and the digests by which results on them are cached."""
 
     def __init__(self, corpus: Corpus, team: Team) -> None:
         self.corpus, self.scale, self.device = corpus, corpus.task.scale, team.device
@@ -67,18 +67,18 @@ class Bench:
     def untrained(self, folder: Path) -> Measured:
         """What the input scores with no model: its bicubic enlargement, or itself."""
         name = self.corpus.baseline_name
-        memory = Memory(folder / f".{name}", name)
-        return self._measure(name, None, memory, lambda: self.corpus.baseline, with_crops=True)
+        results = ResultCache(folder / f".{name}", name)
+        return self._measure(name, None, results, lambda: self.corpus.baseline, with_crops=True)
 
     def trained(self, run: Run, *, with_crops: bool, with_diagnostics: bool) -> Measured:
         with (run.folder / FINAL).open("rb") as weights:
-            memory = Memory(run.folder, hashlib.file_digest(weights, "sha256").hexdigest())
+            results = ResultCache(run.folder, hashlib.file_digest(weights, "sha256").hexdigest())
         net = cache(lambda: load(run.folder / FINAL).to(self.device))
-        measured = self._measure(run.label, run.config.seed, memory, net, with_crops)
+        measured = self._measure(run.label, run.config.seed, results, net, with_crops)
         if not with_diagnostics:
             return measured
         try:
-            found = memory.recall(
+            found = results.get_or_compute(
                 "diagnostics",
                 run.config.task_identity(),
                 lambda: table_columns(net(), run.build, self.device, self.corpus.degrade),
@@ -92,7 +92,7 @@ class Bench:
         """`models` begins with the untrained one, whose crop may be the input over again."""
         for name, index in shown_images(self.corpus.test):
             pair = self.corpus.test[name][index].read()
-            square = most_detailed(pair.clean, self.scale)
+            square = most_detailed(pair.ground_truth, self.scale)
             untrained, *trained = (
                 Crop(each.label, each.crops[name, index], each.sets[name]["image_psnr"][index])
                 for each in models
@@ -100,23 +100,23 @@ class Bench:
             given = Crop("input", square.cut(pair.degraded))
             same = given.png == untrained.png
             first = [replace(given, psnr=untrained.psnr)] if same else [given, untrained]
-            original = Crop("original", square.cut(pair.clean, self.scale))
-            yield Comparison(f"{name}: {pair.name}", [*first, *trained, original])
+            truth = Crop("ground truth", square.cut(pair.ground_truth, self.scale))
+            yield Comparison(f"{name}: {pair.name}", [*first, *trained, truth])
 
     def _measure(
         self,
         label: str,
         seed: int | None,
-        memory: Memory,
+        results: ResultCache,
         net: Callable[[], nn.Module],
         with_crops: bool,
     ) -> Measured:
         sets = {
-            name: memory.recall("scores", digests, partial(self._score, net, name))
+            name: results.get_or_compute("scores", digests, partial(self._score, net, name))
             for name, digests in self._digests.items()
         }
         crops = {
-            (name, index): memory.recall(
+            (name, index): results.get_or_compute(
                 "crop", self._digests[name][index], partial(self._crop, net, name, index)
             )["png"]
             for name, index in (shown_images(self.corpus.test) if with_crops else ())
@@ -127,7 +127,7 @@ class Bench:
         evaluation = score(net(), {name: self.corpus.test[name]}, self.scale, self.device)
         (scores,) = evaluation.sets
 
-        def means(of: SetScore) -> dict[str, float]:
+        def means(of: DatasetScore) -> dict[str, float]:
             return {key: of.values[key] for key in ("psnr", "ssim", *evaluation.metrics)}
 
         return {
@@ -141,7 +141,7 @@ class Bench:
         """Cut from the whole image's output, since a block may see all of its input."""
         pair = self.corpus.test[name][index].read()
         output = Inference(open_model(net()), self.device)(pair.degraded)
-        png = most_detailed(pair.clean, self.scale).cut(output.pixels, self.scale)
+        png = most_detailed(pair.ground_truth, self.scale).cut(output.pixels, self.scale)
         return {"png": png, "tiled": output.tiles > 1}
 
 
@@ -166,7 +166,7 @@ def declarations(net: Any) -> dict[str, str]:
 def _digest(case: Case) -> str:
     pair = case.read()
     digest = hashlib.sha256(repr((case.protocol, case.part)).encode())
-    for image in (pair.degraded, pair.clean):
+    for image in (pair.degraded, pair.ground_truth):
         digest.update(f"{image.shape}{image.dtype}".encode())
         digest.update(np.ascontiguousarray(image).data)
     return digest.hexdigest()

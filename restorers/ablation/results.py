@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from restorers.ablation import statistics, wording
+from restorers.ablation import captions, statistics
 from restorers.ablation.config import AblationConfig
 
 
@@ -27,7 +27,7 @@ class Ablation:
 
 def summarise(
     study: AblationConfig,
-    setting: wording.Setting,
+    conditions: captions.Conditions,
     scores: list[dict[str, Any]],
     costs: dict[str, dict[str, Any]],
     properties: dict[str, dict[str, Any]],
@@ -45,14 +45,14 @@ def summarise(
         line = {"attention": label, **costs[label], **summary}
         of_sets = sets[sets["attention"] == label].to_dict("records")
         for of_set in of_sets if len(of_sets) > 1 else ():
-            for metric in statistics.metrics_in(runs):  # a set may be named `gain`
+            for metric in statistics.metrics_in(runs):  # a dataset may be named `gain`
                 line.setdefault(f"{metric}_{of_set['test_set']}", of_set[metric])
         block = study.rows.get(label) or label
         line["block"] = block if isinstance(block, str) else json.dumps(block)
         lines.append(line | properties.get(label, {}))
     results = pd.DataFrame(lines)
-    finding = wording.finding(results, baseline)
-    notes = wording.notes(study, setting, results, runs, baseline)
+    finding = captions.finding(results, baseline)
+    notes = captions.notes(study, conditions, results, runs, baseline)
     return Ablation(
-        results, runs, sets, with_parts, finding, notes, baseline, folder, study, setting.task
+        results, runs, sets, with_parts, finding, notes, baseline, folder, study, conditions.task
     )

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from restorers.ablation.captions import Conditions
 from restorers.ablation.config import AblationConfig, labelled
 from restorers.ablation.curves import read_logs
-from restorers.ablation.measuring import Bench, Measured, declarations
+from restorers.ablation.measuring import Evaluator, Measured, declarations
 from restorers.ablation.report import write_report
 from restorers.ablation.results import Ablation, summarise
-from restorers.ablation.wording import Setting
 from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
 from restorers.devices import Device
@@ -65,10 +65,10 @@ def ablate(
         team.lead(claim_folder)
         if not all(team.gather(folder.is_dir())):
             raise ValueError(f"every machine must see {folder}: put --out on a shared file system")
-        bench = Bench(corpus, team)
-        measured = _train_and_measure(study, runs, bench, team)
+        evaluator = Evaluator(corpus, team)
+        measured = _train_and_measure(study, runs, evaluator, team)
         # The other processes wait, so that they don't disturb the timing.
-        return team.lead(lambda: _report(study, runs, bench, measured, folder))
+        return team.lead(lambda: _report(study, runs, evaluator, measured, folder))
 
 
 def _with_rows(
@@ -114,7 +114,7 @@ def _refuse_namesakes(runs: Sequence[Run]) -> None:
 
 
 def _train_and_measure(
-    study: AblationConfig, runs: Sequence[Run], bench: Bench, team: Team
+    study: AblationConfig, runs: Sequence[Run], evaluator: Evaluator, team: Team
 ) -> list[Measured]:
     diverged: dict[str, FloatingPointError] = {}
     bars = progress_bars()
@@ -128,8 +128,8 @@ def _train_and_measure(
         reused = " (trained earlier)" if run.finished else ""
         first = run.config.seed == study.seeds[0]
         try:
-            fit(run, bench.corpus, team.device, bars)
-            found = bench.trained(
+            fit(run, evaluator.corpus, team.device, bars)
+            found = evaluator.trained(
                 run, with_crops=first, with_diagnostics=first and study.diagnostics
             )
         except FloatingPointError as error:  # the other rows are still worth their night
@@ -150,26 +150,30 @@ def _train_and_measure(
 
 
 def _report(
-    study: AblationConfig, runs: Sequence[Run], bench: Bench, trained: list[Measured], folder: Path
+    study: AblationConfig,
+    runs: Sequence[Run],
+    evaluator: Evaluator,
+    trained: list[Measured],
+    folder: Path,
 ) -> Ablation:
-    corpus, untrained = bench.corpus, bench.untrained(folder)
+    corpus, untrained = evaluator.corpus, evaluator.untrained(folder)
     of_first_seed = trained[: len(study.rows)]
 
     note("Measuring latency and memory")
     size = (study.latency_size, study.latency_size)
     costs = {
-        untrained.label: asdict(restorer_cost(open_model(corpus.baseline), size, bench.device))
+        untrained.label: asdict(restorer_cost(open_model(corpus.baseline), size, evaluator.device))
     }
     properties: dict[str, dict[str, Any]] = {}
     for run, measured in zip(runs, of_first_seed, strict=False):
         model = open_model(run.folder / FINAL)
         properties[run.label] = declarations(model.net) | measured.diagnostics
-        costs[run.label] = asdict(restorer_cost(model, size, bench.device))
+        costs[run.label] = asdict(restorer_cost(model, size, evaluator.device))
 
     undiagnosed = {each.label: each.undiagnosed for each in trained if each.undiagnosed}
-    setting = Setting(str(corpus.task), bench.protocol, undiagnosed)
+    conditions = Conditions(str(corpus.task), evaluator.protocol, undiagnosed)
     scores = [record for each in (untrained, *trained) for record in each.records()]
-    ablation = summarise(study, setting, scores, costs, properties, folder)
-    comparisons = list(bench.comparisons([untrained, *of_first_seed]))
+    ablation = summarise(study, conditions, scores, costs, properties, folder)
+    comparisons = list(evaluator.comparisons([untrained, *of_first_seed]))
     write_report(ablation, read_logs(runs), comparisons)
     return ablation

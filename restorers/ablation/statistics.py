@@ -28,7 +28,7 @@ def metrics_in(frame: pd.DataFrame) -> list[str]:
 
 
 def seed_gains(runs: pd.DataFrame, baseline: str) -> dict[str, pd.Series]:
-    """Each row's PSNR over the baseline's, seed by seed, as a mean over the sets in `runs`."""
+    """Each row's PSNR over the baseline's, seed by seed, as a mean over the datasets in `runs`."""
     scores = {label: seeds["psnr"] for label, seeds in _by_seed(runs).items()}
     return {
         label: (psnr.item() if psnr.index.hasnans else psnr) - scores[baseline]
@@ -37,7 +37,7 @@ def seed_gains(runs: pd.DataFrame, baseline: str) -> dict[str, pd.Series]:
 
 
 def summary(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """A line for each row: the mean over the sets in `runs`, then over seeds."""
+    """A line for each row: the mean over the datasets in `runs`, then over seeds."""
     gains = seed_gains(runs, baseline)
     lines = []
     for label, seeds in _by_seed(runs).items():

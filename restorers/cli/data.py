@@ -16,18 +16,18 @@ def data(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Download public sets into the data root, or list them.
+    """Download public datasets into the data root, or list them.
 
     The root is ATTNZOO_DATA, or else attnzoo in your cache folder. After that, --data NAME works.
     """
-    from restorers.data.catalogue import SETS
-    from restorers.data.sets import data_root, is_here
+    from restorers.data.catalogue import DATASETS
+    from restorers.data.datasets import data_root, is_here
     from restorers.terminal import note, print_json, print_table
 
     if names:
         folders = restorers.download(names, mirror=mirror)
         rows = [
-            {"set": name, "folder": str(folder), "credit": SETS[name].credit}
+            {"set": name, "folder": str(folder), "credit": DATASETS[name].credit}
             for name, folder in folders.items()
         ]
     else:
@@ -40,7 +40,7 @@ def data(
                 "what": each.summary,
                 "credit": each.credit,
             }
-            for name, each in SETS.items()
+            for name, each in DATASETS.items()
         ]
         note(f"The data root is {data_root()}")
     if as_json:

@@ -22,7 +22,7 @@ def evaluate(
         list[str],
         Option(
             metavar="DIR",
-            help="A folder, a set in ATTNZOO_DATA, or INPUTS::ORIGINALS. Repeatable.",
+            help="A folder, a dataset in ATTNZOO_DATA, or INPUTS::TARGETS. Repeatable.",
         ),
     ],
     task: Annotated[
@@ -64,7 +64,7 @@ def evaluate(
 
 
 def score_rows(model: str, scores: "Evaluation") -> list[dict[str, str]]:
-    """A row for each set, after those of its parts. All-in-one work also reports their mean."""
+    """A row for each dataset, after those of its parts. All-in-one work also reports their mean."""
     from restorers.metrics import METRICS
 
     rows: list[tuple[str, int, Scores]] = [

@@ -16,7 +16,7 @@ Out = Annotated[
 ]
 Data = Annotated[
     list[str] | None,
-    Option(metavar="DIR", help="Training images: a folder, or a set in ATTNZOO_DATA. Repeatable."),
+    Option(metavar="DIR", help="To train on: a folder, or a dataset in ATTNZOO_DATA. Repeatable."),
 ]
 TestData = Annotated[list[str] | None, Option(metavar="DIR", help="Test images. Repeatable.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Training steps.")]
@@ -39,7 +39,7 @@ Device = Annotated[
 PresetScale = Annotated[int | None, Option(metavar="N", help="A preset's scale.")]
 PresetBlock = Annotated[str | None, Option(metavar="BLOCK", help="A preset's block.")]
 SelfEnsemble = Annotated[
-    bool, Option("--self-ensemble", help="Average over the eight turns and flips.")
+    bool, Option("--self-ensemble", help="Average over the eight rotations and flips.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
 

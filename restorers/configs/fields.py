@@ -19,7 +19,7 @@ from attnzoo.suggest import unknown
 Source = str | os.PathLike[str]
 Names = str | Sequence[str] | None
 
-PAIR_MARK = "::"  # between a folder of inputs and that of their originals
+PAIR_MARK = "::"  # between a folder of inputs and that of their ground truth
 
 
 def listed(value: Any) -> Any:

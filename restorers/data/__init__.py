@@ -1,1 +1,1 @@
-"""Image files, named sets of them, and the degradations that make training pairs."""
+"""Image files, named datasets of them, and the degradations that make training pairs."""

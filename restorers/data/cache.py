@@ -1,4 +1,4 @@
-"""Decoded pixels on disk, for sets that are too large to hold in memory.
+"""Decoded pixels on disk, for datasets that are too large to hold in memory.
 
 An entry is a line of JSON, the detail, then each image as upright strips, one after another. A
 patch is then a few short reads, where whole rows would be ten times its size. No file stays open.
@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from restorers.data.datasets import cache_root
 from restorers.data.decoding import Decoded, Decoding
-from restorers.data.sets import cache_root
 from restorers.files import write_atomically
 
 _FORMAT = 1  # also changes whenever decoding gives other pixels

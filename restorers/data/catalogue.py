@@ -1,4 +1,4 @@
-"""The public sets: where each comes from, and who made it."""
+"""The public datasets: where each comes from, and who made it."""
 
 from dataclasses import dataclass
 
@@ -19,12 +19,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class PublicSet:
+class PublicDataset:
     summary: str
     credit: str
     parts: tuple[Part, ...] = ()
     by_hand: str = ""
-    """Where to get a set that has no plain address."""
+    """Where to get a dataset that has no plain address."""
 
 
 def _super_resolution(name: str, count: int) -> tuple[Part]:
@@ -65,8 +65,8 @@ _KODAK = Part(
 )
 _BERKELEY = "Martin et al. 2001, Arbeláez et al. 2011"
 
-SETS = {
-    "DIV2K": PublicSet(
+DATASETS = {
+    "DIV2K": PublicDataset(
         "800 training and 100 validation photos",
         "Agustsson and Timofte 2017",
         (
@@ -74,59 +74,63 @@ SETS = {
             _div2k("valid", 100, "9fcdda83005c5e5997799b69f955ff88"),
         ),
     ),
-    "Flickr2K": PublicSet(
+    "Flickr2K": PublicDataset(
         "2,650 training photos; with DIV2K, DF2K", "Lim et al. 2017", (_FLICKR2K,)
     ),
-    "BSDS200": PublicSet("196 small training photos", _BERKELEY, _berkeley("train", 196)),
-    "BSD400": PublicSet("BSDS200 and 200 more", _BERKELEY, _berkeley("train|test", 396)),
-    "WED": PublicSet(
+    "BSDS200": PublicDataset("196 small training photos", _BERKELEY, _berkeley("train", 196)),
+    "BSD400": PublicDataset("BSDS200 and 200 more", _BERKELEY, _berkeley("train|test", 396)),
+    "WED": PublicDataset(
         "4,744 training photos",
         "Ma et al. 2017",
         by_hand="unpack the pristine images of the Waterloo Exploration Database, from "
         "http://ivc.uwaterloo.ca/database/WaterlooExploration/exploration_database_and_code.rar",
     ),
-    "Set5": PublicSet("Super-resolution", "Bevilacqua et al. 2012", _super_resolution("Set5", 5)),
-    "Set14": PublicSet("Super-resolution", "Zeyde et al. 2010", _super_resolution("Set14", 14)),
-    "BSD100": PublicSet("Super-resolution", "Martin et al. 2001", _super_resolution("BSD100", 100)),
-    "Urban100": PublicSet(
+    "Set5": PublicDataset(
+        "Super-resolution", "Bevilacqua et al. 2012", _super_resolution("Set5", 5)
+    ),
+    "Set14": PublicDataset("Super-resolution", "Zeyde et al. 2010", _super_resolution("Set14", 14)),
+    "BSD100": PublicDataset(
+        "Super-resolution", "Martin et al. 2001", _super_resolution("BSD100", 100)
+    ),
+    "Urban100": PublicDataset(
         "Super-resolution and denoising", "Huang et al. 2015", _super_resolution("Urban100", 100)
     ),
-    "Manga109": PublicSet(
+    "Manga109": PublicDataset(
         "Super-resolution",
         "Matsui et al. 2017",
         by_hand="apply at http://www.manga109.org, and put the 109 cover images",
     ),
-    "Set12": PublicSet("Grey denoising", "Zhang et al. 2017", _denoising("Set12", 12)),
-    "BSD68": PublicSet("Grey denoising", "Martin et al. 2001", _denoising("BSD68", 68)),
-    "CBSD68": PublicSet("Colour denoising", "Martin et al. 2001", _denoising("CBSD68", 68)),
-    "Kodak24": PublicSet("Colour denoising", "Eastman Kodak", (_KODAK,)),
-    "McMaster": PublicSet("Colour denoising", "Zhang et al. 2011", _denoising("McMaster", 18)),
-    "DPDD": PublicSet(
+    "Set12": PublicDataset("Grey denoising", "Zhang et al. 2017", _denoising("Set12", 12)),
+    "BSD68": PublicDataset("Grey denoising", "Martin et al. 2001", _denoising("BSD68", 68)),
+    "CBSD68": PublicDataset("Colour denoising", "Martin et al. 2001", _denoising("CBSD68", 68)),
+    "Kodak24": PublicDataset("Colour denoising", "Eastman Kodak", (_KODAK,)),
+    "McMaster": PublicDataset("Colour denoising", "Zhang et al. 2011", _denoising("McMaster", 18)),
+    "DPDD": PublicDataset(
         "Defocus deblurring",
         "Abuolaim and Brown 2020",
         by_hand=_pairs_from("https://github.com/Abdullah-Abuolaim/defocus-deblurring-dual-pixel"),
     ),
-    "Rain100L": PublicSet(
+    "Rain100L": PublicDataset(
         "Deraining",
         "Yang et al. 2017",
         by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
     ),
-    "RESIDE": PublicSet(
+    "RESIDE": PublicDataset(
         "Dehazing, the outdoor training set",
         "Li et al. 2019",
         by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
     ),
-    "SOTS": PublicSet(
+    "SOTS": PublicDataset(
         "Dehazing, the outdoor test set",
         "Li et al. 2019",
         by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
     ),
-    "GoPro": PublicSet(
+    "GoPro": PublicDataset(
         "Motion deblurring",
         "Nah et al. 2017",
         by_hand=_pairs_from("https://seungjunnah.github.io/Datasets/gopro"),
     ),
-    "LOL": PublicSet(
+    "LOL": PublicDataset(
         "Low light",
         "Wei et al. 2018",
         by_hand=_pairs_from("https://daooshee.github.io/BMVC2018website"),
@@ -135,13 +139,13 @@ SETS = {
 
 
 def public_name(name: str) -> str | None:
-    return next((each for each in SETS if each.casefold() == name.casefold()), None)
+    return next((each for each in DATASETS if each.casefold() == name.casefold()), None)
 
 
 def how_to_get(name: str) -> str | None:
-    """What to do about a public set that is missing; None for any other name."""
+    """What to do about a public dataset that is missing; None for any other name."""
     if (known := public_name(name)) is None:
         return None
-    if by_hand := SETS[known].by_hand:
+    if by_hand := DATASETS[known].by_hand:
         return f"{by_hand} in the data root's folder {known}"
     return f"`attnzoo data {known}` downloads it"

@@ -44,7 +44,8 @@ class Decoding:
     shrunk: bool = False
     """Whether to add a copy that MATLAB's bicubic has made `scale` times smaller."""
     original: bool = True
-    """An input needs no `detail`, since only originals are compared."""
+    """An input needs no `detail`, since only ground truth is compared. Cached files are named
+    by these fields, so renaming one would orphan them."""
 
     def __call__(self, path: Path) -> Decoded:
         images = self.fitted(read_image(path))

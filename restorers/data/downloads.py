@@ -1,4 +1,4 @@
-"""`restorers.download`: public sets into the data root, whole or not at all."""
+"""`restorers.download`: public datasets into the data root, whole or not at all."""
 
 import logging
 import re
@@ -18,18 +18,18 @@ from rich.progress import Progress
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Source
-from restorers.data.catalogue import SETS, Part, how_to_get, public_name
-from restorers.data.sets import data_root, is_here
+from restorers.data.catalogue import DATASETS, Part, how_to_get, public_name
+from restorers.data.datasets import data_root, is_here
 from restorers.files import exclusive
 from restorers.terminal import note, progress_bars
 
-LARGEST_FILE = 256 * 2**20  # the sets' largest images have about 10 MB
+LARGEST_FILE = 256 * 2**20  # the datasets' largest images have about 10 MB
 _WORK = ".downloads"
 _CHUNK = 2**20
 
 
 def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dict[str, Path]:
-    """Fetch the sets that the data root lacks, and return each one's folder.
+    """Fetch the datasets that the data root lacks, and return each one's folder.
 
     `mirror` is an address or a folder that has the same archives, under the same file names.
     """
@@ -39,17 +39,19 @@ def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dic
     }
     missing = [name for name in folders if not is_here(name)]
     for name in missing:
-        if SETS[name].by_hand:
+        if DATASETS[name].by_hand:
             raise ValueError(f"{name} can't be downloaded: {how_to_get(name)} ({root})")
     if not missing:
         return folders
     work = root / _WORK
     with exclusive(work):
         for position, name in enumerate(missing):
-            archives = {part: _archive(part, mirror, work) for part in SETS[name].parts}
+            archives = {part: _archive(part, mirror, work) for part in DATASETS[name].parts}
             _unpack(archives, work / name, folders[name])
             # An archive outlives a failure, so that the next try doesn't fetch it again.
-            wanted = {part.url for later in missing[position + 1 :] for part in SETS[later].parts}
+            wanted = {
+                part.url for later in missing[position + 1 :] for part in DATASETS[later].parts
+            }
             for part in archives:
                 if part.url not in wanted:
                     (work / part.file_name).unlink(missing_ok=True)
@@ -58,7 +60,7 @@ def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dic
 
 def _known(name: str) -> str:
     if (known := public_name(name)) is None:
-        raise unknown("public set", name, SETS)
+        raise unknown("public dataset", name, DATASETS)
     return known
 
 
@@ -138,12 +140,12 @@ def _copy_images(part: Part, archive: Path, folder: Path) -> None:
         if size > LARGEST_FILE:
             raise ValueError(f"{name} is larger than {LARGEST_FILE // 2**20} MB")
         if name in copied or len(copied) == part.count:
-            raise ValueError(f"it has more images than the set's {part.count}")
+            raise ValueError(f"it has more images than the dataset's {part.count}")
         with opened() as source, (folder / name).open("wb") as target:
             shutil.copyfileobj(source, target)
         copied.add(name)
     if len(copied) < part.count:
-        raise ValueError(f"it has {len(copied)} of the set's {part.count} images")
+        raise ValueError(f"it has {len(copied)} of the dataset's {part.count} images")
 
 
 def _regular_files(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | Any]]]:

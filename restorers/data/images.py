@@ -26,7 +26,7 @@ SUFFIXES = frozenset(FORMATS)
 _TAG = ExifTags.Base
 _PNG_BITS, _PNG_COLOUR_TYPE = 24, 25  # places in the file
 # For each EXIF orientation: whether to mirror, then the quarter turns anticlockwise.
-_TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+_EXIF_ROTATIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _decode(file: BinaryIO) -> Photo:
         orientation = _orientation(image)
         if image.mode in ("CMYK", "LAB"):
             image, profile = in_srgb(image, profile), None
-        samples = _turned(_samples(image), orientation)
+        samples = _upright(_samples(image), orientation)
     colours = 1 if samples.shape[2] < 3 else 3
     alpha = np.ascontiguousarray(samples[..., colours:]) if samples.shape[2] > colours else None
     return Photo(np.ascontiguousarray(samples[..., :colours]), alpha, profile or None, animated)
@@ -118,7 +118,7 @@ def _deep_png(file: BinaryIO, image: Image.Image, grey: bool) -> np.ndarray:
         samples = samples[..., 2:]
     elif samples.shape[2] == 1 and "transparency" in image.info:
         samples = np.dstack([samples, (samples != image.info["transparency"]) * np.uint16(65535)])
-    return _turned(samples, orientation)
+    return _upright(samples, orientation)
 
 
 def _deep_tiff(file: BinaryIO, image: Any) -> np.ndarray:
@@ -133,7 +133,7 @@ def _deep_tiff(file: BinaryIO, image: Any) -> np.ndarray:
             page = tiff.pages.first
             if page.compression not in tifffile.TIFF.DECOMPRESSORS:
                 raise _Unsupported("compressed 16-bit channels in separate planes")
-            samples = _turned(np.moveaxis(page.asarray(), 0, 2), _orientation(image))
+            samples = _upright(np.moveaxis(page.asarray(), 0, 2), _orientation(image))
     else:
         samples = _deep_samples(file)  # already turned
     samples = samples[..., : len(image.getbands())]  # an extra channel need not be alpha
@@ -152,8 +152,8 @@ def _orientation(image: Image.Image) -> Any:
         return None
 
 
-def _turned(samples: np.ndarray, orientation: Any) -> np.ndarray:
-    mirror, turns = _TURNS.get(orientation, (0, 0))
+def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
+    mirror, turns = _EXIF_ROTATIONS.get(orientation, (0, 0))
     return np.rot90(samples[:, ::-1] if mirror else samples, turns)
 
 

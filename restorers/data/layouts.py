@@ -1,4 +1,4 @@
-"""Finds the inputs and originals of a set of pairs, in the layouts that public sets come in."""
+"""Finds the inputs and ground truth of pairs, in the layouts that public datasets come in."""
 
 import re
 from collections import defaultdict
@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from restorers.configs.fields import PAIR_MARK
+from restorers.data.datasets import PHOTOS, Dataset, Split, files_under, locate, visible
 from restorers.data.images import SUFFIXES
 from restorers.data.matching import INPUT_WORDS, TARGET_WORDS, match, match_frames, pair_views, some
-from restorers.data.practice import PRACTICE_SETS, practice_set
-from restorers.data.sets import PHOTOS, ImageSet, Split, files_under, locate, visible
+from restorers.data.toy_pairs import TOY_PAIRS, toy_pairs
 from restorers.terminal import note
 
 _FOLDERS = {
@@ -50,54 +50,54 @@ def holds_pairs(source: str, scale: int) -> bool:
     return any(side.role != "target" for side in _sides(_root(source), scale))
 
 
-def inputs_among(images: ImageSet) -> Path | None:
-    """A folder of inputs, if both sides of some pairs were taken for originals."""
-    inner = {above for file in images.files for above in file.relative_to(images.folder).parents}
-    found = {_role(folder.name, _FOLDERS): images.folder / folder for folder in sorted(inner)}
+def inputs_among(dataset: Dataset) -> Path | None:
+    """A folder of inputs, if both sides of some pairs were taken for ground truth."""
+    inner = {above for file in dataset.files for above in file.relative_to(dataset.folder).parents}
+    found = {_role(folder.name, _FOLDERS): dataset.folder / folder for folder in sorted(inner)}
     return found.get("input") if "target" in found else None
 
 
 def find_pairs(
     source: str, split: Split, scale: int = 1, defocus: bool = False, dual: bool = False
-) -> ImageSet:
-    """`source` holds both sides, or is `INPUTS::ORIGINALS`, or `LEFT::RIGHT::ORIGINALS`."""
+) -> Dataset:
+    """`source` holds both sides, or is `INPUTS::TARGETS`, or `LEFT::RIGHT::TARGETS`."""
     roles = ["left", "right", "target"] if dual else ["input", "target"]
     if PAIR_MARK in source:
         scenes = [_named_sides(source, roles)]
         root = scenes[0][0].folder
     elif source in PHOTOS:
         raise ValueError(
-            f"{source} holds originals alone, but this task needs pairs: "
+            f"{source} holds ground truth alone, but this task needs pairs: "
             "give both `data` and `test_data`, which may be []"
         )
     else:
         root = _root(source)
         scenes = _scenes(_in_split(_sides(root, scale), root, split), roles, root, scale)
-    originals: list[Path] = []
+    targets: list[Path] = []
     inputs: list[tuple[Path, ...]] = []
     for first, *others, target in scenes:
         roots = (first.folder, target.folder)
         found = (match_frames if defocus else match)(first.files, target.files, roots)
         if spare := sorted(set(target.files) - set(found)):
             problem = f"nothing in {first.folder} matches the name of {some(spare)}"
-            if split != "train":  # a score on part of a set would mislead
+            if split != "train":  # a score on part of a dataset would mislead
                 raise ValueError(problem)
             note(f"Left out, since {problem}")
-        originals += found
+        targets += found
         if dual:
             inputs += pair_views(first.files, others[0].files, (first.folder, others[0].folder))
         else:
             inputs += [(path,) for path in first.files]
     folder = scenes[0][0].folder if len(scenes) == 1 else root
-    images = ImageSet(root.name, folder, tuple(originals), tuple(inputs))
+    dataset = Dataset(root.name, folder, tuple(targets), tuple(inputs))
     target_folder = scenes[0][-1].folder
     if defocus and split != "train" and _split_of(target_folder, root) in (None, "test"):
-        return replace(images, parts=_indoor_or_outdoor(originals, target_folder, root))
-    return images
+        return replace(dataset, parts=_indoor_or_outdoor(targets, target_folder, root))
+    return dataset
 
 
 def _root(source: str) -> Path:
-    return practice_set(source) if source in PRACTICE_SETS else locate(source)
+    return toy_pairs(source) if source in TOY_PAIRS else locate(source)
 
 
 def _named_sides(source: str, roles: list[str]) -> list[_Side]:
@@ -189,8 +189,8 @@ def _scenes(sides: list[_Side], roles: list[str], root: Path, scale: int) -> lis
     return scenes
 
 
-def _indoor_or_outdoor(originals: list[Path], folder: Path, root: Path) -> tuple[str, ...]:
-    """From Restormer's two lists, which count the originals from 1, in their natural order."""
+def _indoor_or_outdoor(targets: list[Path], folder: Path, root: Path) -> tuple[str, ...]:
+    """From Restormer's two lists, which count the images from 1, in their natural order."""
     above = [each for each in folder.parents if each.is_relative_to(root)] or [folder.parent]
     place = next((each for each in above if (each / "indoor_labels.npy").exists()), None)
     if place is None:
@@ -204,14 +204,14 @@ def _indoor_or_outdoor(originals: list[Path], folder: Path, root: Path) -> tuple
         except (ValueError, EOFError) as error:
             raise ValueError(f"{file} is not a NumPy list of numbers") from error
     labels.sort()
-    ordered = sorted(set(originals), key=_natural)
+    ordered = sorted(set(targets), key=_natural)
     if [number for number, _ in labels] != list(range(1, len(ordered) + 1)):
         raise ValueError(
             f"the indoor and outdoor labels in {place} must count each of the {len(ordered)} "
             f"images in {folder} once, from 1"
         )
     scenes = {path: scene for path, (_, scene) in zip(ordered, labels, strict=True)}
-    return tuple(scenes[path] for path in originals)
+    return tuple(scenes[path] for path in targets)
 
 
 def _natural(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Which degraded file belongs to which original. Names decide, never the order of a listing."""
+"""Which degraded file belongs to which ground truth. Names decide, never the order of a listing."""
 
 import re
 import unicodedata
@@ -16,7 +16,7 @@ _FARTHEST_FRAME = 2  # in all 500 of DPDD's pairs
 
 
 def match(inputs: Sequence[Path], targets: Sequence[Path], roots: tuple[Path, Path]) -> list[Path]:
-    """The original of each input. Where the originals have subfolders, those must agree too.
+    """The ground truth of each input. Where the ground truth has subfolders, those must agree too.
 
     That has the input's name; else the same name but for marks such as `x4`, `_LR` and `rain-`;
     else the name that the input's begins with, as `0001` for `0001_0.8_0.2`.
@@ -31,7 +31,7 @@ def match(inputs: Sequence[Path], targets: Sequence[Path], roots: tuple[Path, Pa
     if not any(place for place, _ in by_name):  # RESIDE splits its inputs into parts
         names = [("", stem) for _, stem in names]
     found = [by_name.get(name) or by_bare_name.get((name[0], _bare(name[1]))) for name in names]
-    # Or `a_2`, whose original is missing, would take the one that is `a`'s.
+    # Or `a_2`, whose ground truth is missing, would take the one that is `a`'s.
     taken = {target for candidates in found for target in candidates or ()}
     matched, unmatched = [], []
     for path, (place, stem), candidates in zip(inputs, names, found, strict=True):
@@ -55,7 +55,7 @@ def match_frames(
 ) -> list[Path]:
     """As `match`, unless the files keep a camera's numbers, so that no name is on both sides.
 
-    In DPDD, 1P0A0917 is blurred, and 1P0A0916, the frame beside it, is its original.
+    In DPDD, 1P0A0917 is blurred, and 1P0A0916, the frame beside it, is its ground truth.
     """
     frames = {path: _frame(path) for path in (*inputs, *targets)}
     theirs = {frames[path] for path in targets}

@@ -14,11 +14,11 @@ def overlaps(training: Sequence[Example], held_out: Sequence[Example]) -> Iterat
     by_digest = {each.digests[0]: each for each in reversed(training) if each.detail.size}
     if not by_digest or not held_out:
         return
-    originals = list(by_digest.values())
-    details = np.stack([each.detail for each in originals], dtype=np.float64)
+    targets = list(by_digest.values())
+    details = np.stack([each.detail for each in targets], dtype=np.float64)
     squares = np.square(details).sum(1)
     for example in {each.path: each for each in held_out}.values():
-        nearest = originals[(squares - 2 * (details @ example.detail)).argmin()]
+        nearest = targets[(squares - 2 * (details @ example.detail)).argmin()]
         distance = np.linalg.norm(nearest.detail - example.detail)
         alike = distance < _SAME_PICTURE * np.linalg.norm(example.detail)
         if twin := by_digest.get(example.digests[0], nearest if alike else None):

@@ -1,4 +1,4 @@
-"""Originals with their inputs, wherever the pixels are kept."""
+"""Ground truth with its inputs, wherever the pixels are kept."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 from restorers.data.cache import CacheError, Entry
+from restorers.data.datasets import Dataset, cache_root
 from restorers.data.decoding import Decoded, Decoding, Pixels
-from restorers.data.sets import ImageSet, cache_root
 from restorers.devices import free_memory
 from restorers.terminal import note, track
 
@@ -27,19 +27,19 @@ Reader = Callable[[Path, Decoding], Decoded]
 
 @dataclass(frozen=True)
 class Example:
-    """An original and its inputs: none where a degradation makes them, and two for dual pixels."""
+    """Ground truth and its inputs: none where a degradation makes them, and two for dual pixels."""
 
     name: str
     path: Path
-    clean: Pixels
+    ground_truth: Pixels
     views: tuple[Pixels, ...]
-    digests: tuple[str, ...]  # of the original, then of the inputs that came from files
+    digests: tuple[str, ...]  # of the ground truth, then of the inputs that came from files
     detail: np.ndarray
     scale: int
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        return tuple(side // self.scale for side in self.clean.shape[:2])
+        return tuple(side // self.scale for side in self.ground_truth.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -49,40 +49,40 @@ class Pair:
     name: str
     path: Path
     degraded: np.ndarray
-    clean: np.ndarray
+    ground_truth: np.ndarray
 
 
 def read_example(
-    images: ImageSet, index: int, decoding: Decoding, read: Reader = lambda path, how: how(path)
+    dataset: Dataset, index: int, decoding: Decoding, read: Reader = lambda path, how: how(path)
 ) -> Example:
-    path, inputs = images.files[index], images.inputs[index] if images.inputs else ()
-    original = read(path, decoding)
-    clean, *shrunk = original.images
-    given = [read(file, _of_inputs(replace(decoding, channels=clean.shape[2]))) for file in inputs]
+    path, inputs = dataset.files[index], dataset.inputs[index] if dataset.inputs else ()
+    decoded = read(path, decoding)
+    truth, *shrunk = decoded.images
+    given = [read(file, _of_inputs(replace(decoding, channels=truth.shape[2]))) for file in inputs]
     for file, view in zip(inputs, given, strict=True):
         size, wanted = (
             view.images[0].shape[1::-1],
-            [n // decoding.scale for n in clean.shape[1::-1]],
+            [n // decoding.scale for n in truth.shape[1::-1]],
         )
         if list(size) != wanted:
             raise ValueError(
-                f"{file} is {size[0]}×{size[1]}, but at a scale of {decoding.scale} its original, "
-                f"{path}, calls for {wanted[0]}×{wanted[1]}"
+                f"{file} is {size[0]}×{size[1]}, but at a scale of {decoding.scale} its ground "
+                f"truth, {path}, calls for {wanted[0]}×{wanted[1]}"
             )
-    name = (inputs or [path])[0].relative_to(images.folder).as_posix()
+    name = (inputs or [path])[0].relative_to(dataset.folder).as_posix()
     views = (*shrunk, *(view.images[0] for view in given))
-    digests = tuple(each.digest for each in (original, *given))
-    return Example(name, path, clean, views, digests, original.detail, decoding.scale)
+    digests = tuple(each.digest for each in (decoded, *given))
+    return Example(name, path, truth, views, digests, decoded.detail, decoding.scale)
 
 
-def read_examples(sets: Sequence[ImageSet], decoding: Decoding) -> list[list[Example]]:
-    """Each set's examples. Few are held in memory, and many in the cache on disk."""
+def read_examples(datasets: Sequence[Dataset], decoding: Decoding) -> list[list[Example]]:
+    """Each dataset's examples. Few are held in memory, and many in the cache on disk."""
     files = {
         path: how
-        for images in sets
+        for dataset in datasets
         for paths, how in (
-            *((inputs, _of_inputs(decoding)) for inputs in images.inputs),
-            (images.files, decoding),
+            *((inputs, _of_inputs(decoding)) for inputs in dataset.inputs),
+            (dataset.files, decoding),
         )
         for path in paths
     }
@@ -94,8 +94,8 @@ def read_examples(sets: Sequence[ImageSet], decoding: Decoding) -> list[list[Exa
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(track(pool.map(lambda item: read(*item), order), "reading images", len(order)))
     return [
-        [read_example(images, index, decoding, read) for index in range(len(images.files))]
-        for images in sets
+        [read_example(dataset, index, decoding, read) for index in range(len(dataset.files))]
+        for dataset in datasets
     ]
 
 

@@ -20,7 +20,7 @@ _BATCHES_AHEAD = 16
 
 
 class Patches:
-    """Random square crops, flipped and turned, from the examples that are large enough.
+    """Random square crops, flipped and rotated, from the examples that are large enough.
 
     Each of the `groups` gets an equal share of the samples. With `mixup`, every second batch, on
     average, is blended with itself in another order, at a weight drawn from Beta(mixup, mixup).
@@ -38,7 +38,7 @@ class Patches:
         self.skipped = [x for group in groups for x in group if min(x.input_size) < patch_size]
         for group, fit in zip(groups, fitting, strict=True):
             if not fit:
-                which = f" of the set that holds {group[0].path}" if len(groups) > 1 else ""
+                which = f" of the dataset that holds {group[0].path}" if len(groups) > 1 else ""
                 raise ValueError(
                     f"patch_size {patch_size} fits none of the training images{which}: it is "
                     "measured on the degraded input, where the most that fits is "
@@ -51,7 +51,7 @@ class Patches:
         self._corners = np.array([x.input_size for x in self.examples]) - patch_size + 1
 
     def batch(self, seed: int, step: int, samples: slice = slice(None)) -> Batch:
-        """Degraded and clean patches, as (B, C, H, W) with the channels last in memory.
+        """Inputs and their ground truth, as (B, C, H, W) with the channels last in memory.
 
         Both are uint8 if that loses nothing at any step, and else float32 with 1 for white.
         """
@@ -79,11 +79,11 @@ class Patches:
                 [weight * x + (1 - weight) * y for x, y in zip(a, sample(b), strict=True)]
                 for a, b in zip(pairs, partners[wanted or [0]].tolist(), strict=True)
             ]
-        degraded, clean = (
+        degraded, ground_truth = (
             torch.from_numpy(np.stack(side)[: len(wanted)]).permute(0, 3, 1, 2)
             for side in zip(*pairs, strict=True)
         )
-        return degraded, clean
+        return degraded, ground_truth
 
     def _sample(
         self, example: Example, corner: list[int], orientation: int, degradation_seed: int
@@ -93,22 +93,22 @@ class Patches:
             rows, columns = (slice(x * zoom, (x + self.patch_size) * zoom) for x in corner)
             return _oriented(image[rows, columns], orientation)
 
-        clean = crop(example.clean)
+        ground_truth = crop(example.ground_truth)
         if self.degrade and not example.views:
-            degraded = self.degrade(clean, np.random.default_rng(degradation_seed))
+            degraded = self.degrade(ground_truth, np.random.default_rng(degradation_seed))
         else:
             views = [crop(view) for view in example.views]
             degraded = np.dstack(views) if views[1:] else views[0]
         if self.mixup or degraded.dtype != np.uint8:
-            return as_floats(degraded), as_floats(clean)
-        return degraded, clean
+            return as_floats(degraded), as_floats(ground_truth)
+        return degraded, ground_truth
 
 
 def _oriented(patch: np.ndarray, orientation: int) -> np.ndarray:
-    """One of the eight flips and turns. OpenCV is many times faster at this than NumPy."""
+    """One of the eight flips and rotations. OpenCV is many times faster at this than NumPy."""
     transposed, flip = divmod(orientation, 4)
-    turned = cv2.transpose(patch) if transposed else patch
-    return (turned if flip == 3 else cv2.flip(turned, flip - 1)).reshape(patch.shape)
+    rotated = cv2.transpose(patch) if transposed else patch
+    return (rotated if flip == 3 else cv2.flip(rotated, flip - 1)).reshape(patch.shape)
 
 
 def prefetch(
@@ -118,11 +118,11 @@ def prefetch(
     if device.type == "cpu":  # the cores are the model's, and a step dwarfs its batch
         yield from map(make, steps)
         return
-    for degraded, clean in made_ahead(make, steps):
+    for degraded, ground_truth in made_ahead(make, steps):
         # Pinned here: a CUDA call from the loader's thread could disturb a graph's capture.
         yield (
             degraded.pin_memory().to(device, non_blocking=True),
-            clean.pin_memory().to(device, non_blocking=True),
+            ground_truth.pin_memory().to(device, non_blocking=True),
         )
 
 

@@ -1,4 +1,4 @@
-"""How far a model is from commuting with shifts, quarter turns and flips."""
+"""How far a model is from commuting with shifts, 90° rotations and flips."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def equivariance_errors(
     """The errors for "shift", "turn" and "flip", on an input that is `size` pixels wide.
 
     Shifts move a patch of a photo over a flat ground, by 1 to 8 pixels along the diagonal, and are
-    compared on the patch. Turns and flips are compared on the whole of a photo that is not square.
+    compared on the patch. Rotations and flips are compared on all of a photo that isn't square.
     """
     probe = probed(model)
     photo = _photo(probe, size, degrade)

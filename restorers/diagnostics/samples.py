@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from restorers.data.datasets import find_datasets
 from restorers.data.images import as_floats, read_image, with_channels
 from restorers.data.resize import downscale
-from restorers.data.sets import find_sets
 from restorers.tasks import Denoising
 from restorers.tasks.base import Degradation
 
 
 @cache
-def _clean() -> tuple[np.ndarray, ...]:
-    sets = find_sets(["photos-test", "photos-train"])
-    files = [file for images in sets for file in images.files]
+def _ground_truth() -> tuple[np.ndarray, ...]:
+    datasets = find_datasets(["photos-test", "photos-train"])
+    files = [file for images in datasets for file in images.files]
     # The cat comes first, since its middle has detail at every scale.
     return tuple(map(read_image, sorted(files, key=lambda file: file.stem != "chelsea")))
 
@@ -26,7 +26,7 @@ def photos(
 ) -> list[Tensor]:
     """The default photos as a model's (C, H, W) inputs: through `degrade`, or made smaller."""
     inputs = []
-    for photo in _clean()[:count]:
+    for photo in _ground_truth()[:count]:
         height, width = (side - side % scale for side in photo.shape[:2])
         image = with_channels(photo[:height, :width], 1 if channels == 1 else 3).copy()
         if degrade is not None:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from restorers.data.datasets import Dataset
 from restorers.data.pairs import Example, Pair, read_example
-from restorers.data.sets import ImageSet
 from restorers.tasks.base import Degradation, Task
 from restorers.tasks.protocol import Protocol
 
 
 @dataclass(frozen=True)
 class Case:
-    images: ImageSet
+    dataset: Dataset
     index: int
     task: Task
     protocol: Protocol
@@ -23,31 +23,31 @@ class Case:
 
     @property
     def part(self) -> str:
-        return self.images.parts[self.index] if self.images.parts else ""
+        return self.dataset.parts[self.index] if self.dataset.parts else ""
 
     def read(self) -> Pair:
-        example = self.example or read_example(self.images, self.index, self.task.decoding)
-        clean = example.clean[:, :]
+        example = self.example or read_example(self.dataset, self.index, self.task.decoding)
+        ground_truth = example.ground_truth[:, :]
         if self.degrade and not example.views:
-            degraded = self.degrade(clean)
+            degraded = self.degrade(ground_truth)
         else:
             degraded = np.dstack([view[:, :] for view in example.views])
-        return Pair(example.name, example.path, degraded, clean)
+        return Pair(example.name, example.path, degraded, ground_truth)
 
 
 def cases_of(
-    sets: Sequence[ImageSet],
+    datasets: Sequence[Dataset],
     task: Task,
     protocol: Protocol,
     examples: Sequence[Sequence[Example]] = (),
 ) -> dict[str, list[Case]]:
-    """By the set's name. It counts once for each of its test degradations, as `Set12 σ25`."""
+    """By the dataset's name. It counts once for each of its test degradations, as `Set12 σ25`."""
     found = {}
-    for number, images in enumerate(sets):
-        degradations = {"": None} if images.inputs else task.test_degradations(images)
+    for number, dataset in enumerate(datasets):
+        degradations = {"": None} if dataset.inputs else task.test_degradations(dataset)
         for suffix, degrade in degradations.items():
-            found[images.name + suffix] = [
-                Case(images, n, task, protocol, degrade, examples[number][n] if examples else None)
-                for n in range(len(images.files))
+            found[dataset.name + suffix] = [
+                Case(dataset, n, task, protocol, degrade, examples[number][n] if examples else None)
+                for n in range(len(dataset.files))
             ]
     return found

@@ -42,17 +42,17 @@ class ImageScore(Scores):
 
 
 @dataclass(frozen=True)
-class SetScore(Scores):
-    """The mean over a set's images."""
+class DatasetScore(Scores):
+    """The mean over a dataset's images."""
 
     name: str
     tiled: int
     images: list[ImageScore]
-    parts: list["SetScore"]
+    parts: list["DatasetScore"]
     """DPDD's indoor and outdoor scenes."""
 
     @classmethod
-    def of(cls, name: str, images: list[ImageScore], parts: Sequence[str] = ()) -> "SetScore":
+    def of(cls, name: str, images: list[ImageScore], parts: Sequence[str] = ()) -> "DatasetScore":
         """`parts` has the part of each image, or "" for none."""
         inner = [
             cls.of(
@@ -65,7 +65,7 @@ class SetScore(Scores):
 
 @dataclass(frozen=True)
 class Evaluation(Scores):
-    """The mean over the sets."""
+    """The mean over the datasets."""
 
     task: str
     scale: int
@@ -74,7 +74,7 @@ class Evaluation(Scores):
     """The ones that a table of this task shows."""
     tiled: int
     """How many images were too large to run whole."""
-    sets: list[SetScore]
+    sets: list[DatasetScore]
     balanced: bool
     """Whether the table ends with the mean."""
 

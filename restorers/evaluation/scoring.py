@@ -1,4 +1,4 @@
-"""Scores a model on sets of images. Validation, `eval` and the ablation all come through here."""
+"""Scores a model on datasets. Validation, `eval` and the ablation all come through here."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from torch import nn
 from attnzoo.counting import evaluating
 from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import checked
-from restorers.data.sets import find_sets
+from restorers.data.datasets import find_datasets
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cases import Case, cases_of
-from restorers.evaluation.results import Evaluation, ImageScore, SetScore, means
+from restorers.evaluation.results import DatasetScore, Evaluation, ImageScore, means
 from restorers.models.baselines import Identity
 from restorers.models.ensemble import SelfEnsemble
 from restorers.models.opening import ModelDescriptor, open_model
@@ -55,10 +55,10 @@ def evaluate(
     else:
         channels = opened.in_channels or channels or 3
     chosen = config.task_for(opened.scale, channels)
-    sets = find_sets(data, "test", chosen.find)
-    if not sets:
+    datasets = find_datasets(data, "test", chosen.find)
+    if not datasets:
         raise ValueError("no data to score on")
-    cases = cases_of(sets, chosen, config.protocol(chosen))
+    cases = cases_of(datasets, chosen, config.protocol(chosen))
     if isinstance(model, nn.Module):
         device = device or next((weight.device for weight in opened.weights), None)
     device = pick_device(device)
@@ -109,7 +109,7 @@ def _task_config(model: ModelDescriptor, task: str | None, sigma: Any, metrics: 
 
 def score(
     model: ModelDescriptor | nn.Module,
-    sets: Mapping[str, Sequence[Case]],
+    datasets: Mapping[str, Sequence[Case]],
     scale: int,
     device: torch.device,
     spread: Spread = map,
@@ -117,12 +117,12 @@ def score(
     """`spread` may share the images out among processes."""
     model = open_model(model, scale)
     inference = Inference(model, device)
-    cases = [case for each in sets.values() for case in each]
+    cases = [case for each in datasets.values() for case in each]
     with evaluating(model.net):
         images = iter(list(spread(partial(_score_image, inference), cases)))
     scores = [
-        SetScore.of(name, [next(images) for _ in each], [case.part for case in each])
-        for name, each in sets.items()
+        DatasetScore.of(name, [next(images) for _ in each], [case.part for case in each])
+        for name, each in datasets.items()
     ]
     task, protocol, tiled = cases[0].task, cases[0].protocol, sum(each.tiled for each in scores)
     words = f"{protocol}{'; self-ensemble of 8' * isinstance(model.net, SelfEnsemble)}"
@@ -134,12 +134,12 @@ def score(
 
 def _score_image(inference: Inference, case: Case) -> ImageScore:
     pair = case.read()
-    case.protocol.check(pair.path, pair.clean.shape)
+    case.protocol.check(pair.path, pair.ground_truth.shape)
     try:
         output = inference(pair.degraded)
     except FloatingPointError:
         raise FloatingPointError(f"the model's output for {pair.path} is not finite") from None
     if output.tiles > 1:
         note(f"{pair.path} was cut into {output.tiles} tiles to fit, which changes its score")
-    values = case.protocol.score(output.pixels, pair.clean, inference.device)
+    values = case.protocol.score(output.pixels, pair.ground_truth, inference.device)
     return ImageScore(values, pair.name, output.tiles)

@@ -65,7 +65,7 @@ def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
     """
     file = find_checkpoint(path)
     ours = _is_ours(file)
-    header, weights = _read_ours(file, listed(blocks)) if ours else _read_original(file)
+    header, weights = _read_ours(file, listed(blocks)) if ours else _read_official(file)
     config = header["model"]
     with torch.random.fork_rng(devices=[]):
         net: Any = build(**config | options)
@@ -97,7 +97,7 @@ def _is_ours(file: Path) -> bool:
         return _HEADER_KEY in (content.metadata() or {})
 
 
-def _read_original(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_official(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if is_safetensors(file):
         with _opened(file) as content:
             stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118

@@ -8,7 +8,7 @@ _IMAGE_AXES = (2, 3)
 
 
 class SelfEnsemble(nn.Module):
-    """The mean of a model's results on the eight turns and flips of its input, each undone."""
+    """The mean of a model's results on the eight rotations and flips of its input, each undone."""
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class SelfEnsemble(nn.Module):
         total = self.net(image)
         for flip in (False, True):
             for turns in range(0 if flip else 1, 4):
-                # A flip and then any turn is a reflection, which undoes itself.
+                # A flip and then any rotation is a reflection, which undoes itself.
                 there, back = (
                     Transform(turns=n, flip=flip) for n in (turns, turns if flip else -turns)
                 )

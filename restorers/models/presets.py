@@ -60,7 +60,7 @@ PRESETS = {
         _U_SHAPED | {"attention": "tea", "depths": (2, 3, 3, 4)},
     ),
     "equivariant": Preset(
-        "Commutes exactly with the eight turns and flips",
+        "Commutes exactly with the eight rotations and flips",
         Equivariant,
         _LIGHT
         | {"attention": "sliding", "dim": 64, "num_heads": 4, "mlp_ratio": 2, "image_skip": True},

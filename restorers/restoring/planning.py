@@ -9,14 +9,14 @@ from pathlib import Path
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Source
+from restorers.data.datasets import files_under
 from restorers.data.images import SUFFIXES
 from restorers.data.matching import pair_views
-from restorers.data.sets import files_under
 from restorers.terminal import note
 
 
 @dataclass(frozen=True)
-class Job:
+class FileJob:
     source: Path
     target: Path
     comparison: Path | None
@@ -27,7 +27,9 @@ class Job:
         return [self.target, self.comparison] if self.comparison else [self.target]
 
 
-def plan(inputs: Sequence[Source], output: Source, format: str | None, compare: bool) -> list[Job]:
+def plan_files(
+    inputs: Sequence[Source], output: Source, format: str | None, compare: bool
+) -> list[FileJob]:
     if not all(map(os.fspath, [*inputs, output])) or not inputs:
         raise ValueError("name at least one input, and an output")
     sources = list(dict.fromkeys(Path(each).expanduser() for each in inputs))
@@ -50,14 +52,14 @@ def plan(inputs: Sequence[Source], output: Source, format: str | None, compare: 
     else:
         targets = _renamed(_places(sources, out), suffix)
     jobs = [
-        Job(source, target, target.with_stem(f"{target.stem}.compare") if compare else None)
+        FileJob(source, target, target.with_stem(f"{target.stem}.compare") if compare else None)
         for source, target in targets.items()
     ]
     _refuse_clashes(jobs)
     return jobs
 
 
-def with_right_views(jobs: list[Job], inputs: Sequence[Source], right: Source) -> list[Job]:
+def with_right_views(jobs: list[FileJob], inputs: Sequence[Source], right: Source) -> list[FileJob]:
     """Two files are a pair; in two folders, the names say which files are."""
     left, right = Path(inputs[0]).expanduser(), Path(right).expanduser()
     if not right.exists():
@@ -122,7 +124,7 @@ def _folded(path: Path) -> str:
     return unicodedata.normalize("NFC", str(path)).casefold()
 
 
-def _refuse_clashes(jobs: list[Job]) -> None:
+def _refuse_clashes(jobs: list[FileJob]) -> None:
     files = (file for job in jobs for file in (job.source, job.right))
     inputs = {_identity(file): file for file in files if file and file.exists()}
     claimed: dict[str, Path] = {}

@@ -18,7 +18,7 @@ from restorers.models.ensemble import SelfEnsemble
 from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.restoring.photos import both_views, restore_photo, side_by_side
-from restorers.restoring.planning import Job, plan, with_right_views
+from restorers.restoring.planning import FileJob, plan_files, with_right_views
 from restorers.shipped import default_model
 from restorers.tasks.base import DUAL_CHANNELS
 from restorers.terminal import note, progress_bars, report_progress
@@ -84,7 +84,7 @@ def restore(
     """
     _check_options(tile, overlap, overwrite, skip_existing)
     sources = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    jobs, result = plan(sources, output, format, compare), Restoration()
+    jobs, result = plan_files(sources, output, format, compare), Restoration()
     if right is not None:
         jobs = with_right_views(jobs, sources, right)
     if skip_existing:
@@ -132,7 +132,9 @@ def _check_channels(channels: int, two_views: bool) -> None:
         raise ValueError(f"images have 1 or 3 channels, but the model takes {channels}{advice}")
 
 
-def _restore_all(jobs: list[Job], inference: Inference, exact: bool, result: Restoration) -> None:
+def _restore_all(
+    jobs: list[FileJob], inference: Inference, exact: bool, result: Restoration
+) -> None:
     with progress_bars() as bars:
         images, tiles = bars.add_task("images", total=len(jobs)), bars.add_task("tiles", total=1)
 
@@ -154,7 +156,7 @@ def _restore_all(jobs: list[Job], inference: Inference, exact: bool, result: Res
             bars.advance(images)
 
 
-def _failure(job: Job, error: Exception) -> str | None:
+def _failure(job: FileJob, error: Exception) -> str | None:
     """What went wrong with this image, or None if the others would fare no better."""
     if is_out_of_memory(error):
         return f"{job.source}: out of memory"
@@ -167,7 +169,7 @@ def _failure(job: Job, error: Exception) -> str | None:
 
 
 def _restore_file(
-    job: Job, inference: Inference, exact: bool, progress: Callable[[int, int], object]
+    job: FileJob, inference: Inference, exact: bool, progress: Callable[[int, int], object]
 ) -> Restored:
     before = read_photo(job.source)
     _check_room(job, before, inference.model.scale)
@@ -184,7 +186,7 @@ def _restore_file(
     return Restored(job.source, job.target, width, height, tiles, job.comparison)
 
 
-def _check_room(job: Job, photo: Photo, scale: int) -> None:
+def _check_room(job: FileJob, photo: Photo, scale: int) -> None:
     """Before the model runs, so that hours of work are not lost at the last step."""
     check_writable(job.target, photo, scale)
     size = photo.pixels.nbytes + (0 if photo.alpha is None else photo.alpha.nbytes)

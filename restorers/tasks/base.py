@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from restorers.configs.fields import Section
+from restorers.data.datasets import Dataset, Split, find_ground_truth
 from restorers.data.decoding import Decoding
-from restorers.data.sets import ImageSet, Split, find_originals
 from restorers.tasks.protocol import Protocol
 
 Degradation = Callable[[np.ndarray], np.ndarray]
@@ -51,12 +51,12 @@ class Task(Section):
         """As training would, from a seed that the pixels decide."""
         return self.degrade(image, np.random.default_rng(zlib.crc32(image.tobytes())))
 
-    def test_degradations(self, images: ImageSet) -> dict[str, Degradation]:
+    def test_degradations(self, dataset: Dataset) -> dict[str, Degradation]:
         """A dataset without inputs is scored once for each, with the key after its name."""
         return {"": self.degrade_repeatably}
 
-    def find(self, source: str, split: Split) -> ImageSet:
-        return find_originals(source, split)
+    def find(self, source: str, split: Split) -> Dataset:
+        return find_ground_truth(source, split)
 
     @property
     def decoding(self) -> Decoding:

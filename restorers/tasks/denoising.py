@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from restorers.configs.fields import comma_separated
+from restorers.data.datasets import Dataset, Split, find_ground_truth
 from restorers.data.images import as_floats
 from restorers.data.layouts import find_pairs, holds_pairs, inputs_among
 from restorers.data.pairs import read_example
-from restorers.data.sets import ImageSet, Split, find_originals
 from restorers.tasks.base import Degradation, Task
 from restorers.tasks.protocol import Protocol
 from restorers.terminal import note
@@ -68,23 +68,23 @@ class Denoising(Task):
         noise += as_floats(image)
         return noise.astype(np.float32, copy=False)
 
-    def test_degradations(self, images: ImageSet) -> dict[str, Degradation]:
-        first = read_example(images, 0, self.decoding).clean[:, :]
+    def test_degradations(self, dataset: Dataset) -> dict[str, Degradation]:
+        first = read_example(dataset, 0, self.decoding).ground_truth[:, :]
         if self.channels == 3 and (first == first[..., :1]).all():
             note(
-                f"{images.files[0]} is grey, and this model takes colour. It sees three noisy "
+                f"{dataset.files[0]} is grey, and this model takes colour. It sees three noisy "
                 "copies, so its score can't be compared with a grey denoiser's"
             )
         return {f" σ{x:g}": partial(self.test_input, sigma=x) for x in self.scored_sigmas}
 
-    def find(self, source: str, split: Split) -> ImageSet:
-        images = find_originals(source, split)
-        if inputs := inputs_among(images):
+    def find(self, source: str, split: Split) -> Dataset:
+        dataset = find_ground_truth(source, split)
+        if inputs := inputs_among(dataset):
             raise ValueError(
                 f"{inputs} looks like degraded inputs, but denoising adds its own noise: "
-                "name the folder of originals, or use the task `pairs`"
+                "name the folder of ground truth, or use the task `pairs`"
             )
-        return images
+        return dataset
 
     def identity(self) -> dict[str, Any]:
         return {"task": self.name, "train_sigma": self.training_sigmas}
@@ -107,8 +107,8 @@ class AllInOne(Denoising):
     def _noisy(self, image: np.ndarray, noise: np.ndarray, sigma: float) -> np.ndarray:
         return (image + noise * sigma).clip(0, 255).astype(np.uint8)  # truncated, as theirs is
 
-    def find(self, source: str, split: Split) -> ImageSet:
-        return (find_pairs if holds_pairs(source, 1) else find_originals)(source, split)
+    def find(self, source: str, split: Split) -> Dataset:
+        return (find_pairs if holds_pairs(source, 1) else find_ground_truth)(source, split)
 
     @property
     def protocol(self) -> Protocol:

@@ -1,8 +1,8 @@
 """Tasks whose inputs come from files."""
 
+from restorers.data.datasets import Dataset, Split
 from restorers.data.decoding import Decoding
 from restorers.data.layouts import find_pairs
-from restorers.data.sets import ImageSet, Split
 from restorers.tasks.base import DUAL_CHANNELS, Task
 from restorers.tasks.protocol import Protocol
 
@@ -12,7 +12,7 @@ class Pairs(Task):
     enlarges = None
     synthetic = False
 
-    def find(self, source: str, split: Split) -> ImageSet:
+    def find(self, source: str, split: Split) -> Dataset:
         return find_pairs(source, split, self.scale)
 
     def __str__(self) -> str:
@@ -27,7 +27,7 @@ class Defocus(Task):
     title = "single-image defocus deblurring"
     synthetic = False
 
-    def find(self, source: str, split: Split) -> ImageSet:
+    def find(self, source: str, split: Split) -> Dataset:
         return find_pairs(source, split, defocus=True)
 
     @property
@@ -44,7 +44,7 @@ class DualPixel(Defocus):
     title = "dual-pixel defocus deblurring"
     usual_channels = DUAL_CHANNELS
 
-    def find(self, source: str, split: Split) -> ImageSet:
+    def find(self, source: str, split: Split) -> Dataset:
         return find_pairs(source, split, defocus=True, dual=True)
 
     @property

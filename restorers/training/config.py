@@ -10,7 +10,7 @@ from restorers.tasks import TASKS
 from restorers.tasks.config import TaskConfig
 
 
-class Job(Training, Monitoring, TaskConfig):
+class ExperimentConfig(Training, Monitoring, TaskConfig):
     """What a single run and an ablation have in common."""
 
     init: Annotated[str, BeforeValidator(as_path), Field(min_length=1)] | None = None
@@ -31,6 +31,6 @@ class Job(Training, Monitoring, TaskConfig):
         return {"preset": "teaformer-light" if upscales else "teaformer-unet", **model}
 
 
-class TrainConfig(Job):
+class TrainConfig(ExperimentConfig):
     seed: Seed = 0
     label: Label | None = None

@@ -1,4 +1,4 @@
-"""A job's images, read and checked before the first step."""
+"""An experiment's images, read and checked before the first step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from itertools import chain
 
 from torch import nn
 
+from restorers.data.datasets import Dataset, find_datasets
 from restorers.data.overlap import overlaps
 from restorers.data.pairs import Example, read_examples
 from restorers.data.patches import Batch, Patches
-from restorers.data.sets import ImageSet, find_sets
 from restorers.evaluation.cases import Case, cases_of
 from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
 from restorers.tasks.base import Degradation, Task
 from restorers.terminal import note
-from restorers.training.config import Job
+from restorers.training.config import ExperimentConfig
 
 
 @dataclass(frozen=True)
@@ -46,43 +46,43 @@ class Corpus:
         return self.task.degrade_repeatably if self.task.synthetic else None
 
 
-def read_corpus(job: Job, scale: int, channels: int) -> Corpus:
-    task = job.task_for(scale, channels)
-    training = find_sets(job.data, "train", task.find)
-    validation = find_sets(job.val_data, "val", task.find)
-    test = find_sets(job.test_data, "test", task.find)
-    quick, full = job.protocol(task, networks=False), job.protocol(task, networks=bool(test))
-    note(f"Training data: {', '.join(_described(images, task) for images in training)}")
+def read_corpus(config: ExperimentConfig, scale: int, channels: int) -> Corpus:
+    task = config.task_for(scale, channels)
+    training = find_datasets(config.data, "train", task.find)
+    validation = find_datasets(config.val_data, "val", task.find)
+    test = find_datasets(config.test_data, "test", task.find)
+    quick, full = config.protocol(task, networks=False), config.protocol(task, networks=bool(test))
+    note(f"Training data: {', '.join(_described(dataset, task) for dataset in training)}")
     examples = read_examples([*training, *validation, *test], task.decoding)
     trained_on, held_out = examples[: len(training)], examples[len(training) :]
     validated_on, tested_on = held_out[: len(validation)], held_out[len(validation) :]
-    for protocol, sets in ((quick, validated_on), (full, tested_on)):
-        for example in chain(*sets):
-            protocol.check(example.path, example.clean.shape)
+    for protocol, datasets in ((quick, validated_on), (full, tested_on)):
+        for example in chain(*datasets):
+            protocol.check(example.path, example.ground_truth.shape)
     everything = list(chain(*trained_on))
-    _check_overlap(everything, list(chain(*held_out)), job.allow_overlap)
+    _check_overlap(everything, list(chain(*held_out)), config.allow_overlap)
     groups = _by_degradation(trained_on) if task.balanced else [everything]
     return Corpus(
         task,
         [f"{each.name}:{'+'.join(each.digests)}" for each in everything],
-        _stages(job, task, groups),
+        _stages(config, task, groups),
         cases_of(validation, task, quick, validated_on),
         cases_of(test, task, full, tested_on),
     )
 
 
-def _described(images: ImageSet, task: Task) -> str:
-    kind = "pairs" if images.inputs else task.trains_on
-    return f"{images.name} ({len(images.files)} {kind})"
+def _described(dataset: Dataset, task: Task) -> str:
+    kind = "pairs" if dataset.inputs else task.trains_on
+    return f"{dataset.name} ({len(dataset.files)} {kind})"
 
 
 def _check_overlap(training: list[Example], held_out: list[Example], allowed: bool) -> None:
-    """Two sets may be allowed to share pictures. One file on both sides is a missing split."""
+    """Two datasets may be allowed to share pictures. One file on both sides is a missing split."""
     files = {example.path for example in training}
     if twice := next((each.path for each in held_out if each.path in files), None):
         raise ValueError(
             f"the held-out image {twice} is in the training data too: give the two sides "
-            "different folders, or split a set of pairs into train and test"
+            "different folders, or split a dataset of pairs into train and test"
         )
     if found := list(overlaps(training, held_out)):
         if not allowed:
@@ -92,18 +92,22 @@ def _check_overlap(training: list[Example], held_out: list[Example], allowed: bo
         note(f"Overlap allowed, for {len(found)} in all: {found[0]}")
 
 
-def _by_degradation(sets: Sequence[list[Example]]) -> list[list[Example]]:
-    """The sets that get noise count as one, and each set of pairs as another."""
-    noisy = [example for examples in sets for example in examples if not example.views]
-    return [noisy] * bool(noisy) + [examples for examples in sets if examples[0].views]
+def _by_degradation(datasets: Sequence[list[Example]]) -> list[list[Example]]:
+    """The datasets that get noise count as one, and each dataset of pairs as another."""
+    noisy = [example for examples in datasets for example in examples if not example.views]
+    return [noisy] * bool(noisy) + [examples for examples in datasets if examples[0].views]
 
 
-def _stages(job: Job, task: Task, groups: list[list[Example]]) -> dict[int, Patches]:
+def _stages(
+    config: ExperimentConfig, task: Task, groups: list[list[Example]]
+) -> dict[int, Patches]:
     stages = {}
-    for stage in job.all_stages:
+    for stage in config.all_stages:
         where = f"from step {stage.start} on, " if stage.start else ""
         try:
-            patches = Patches(groups, stage.patch_size, stage.batch_size, task.degrade, job.mixup)
+            patches = Patches(
+                groups, stage.patch_size, stage.batch_size, task.degrade, config.mixup
+            )
         except ValueError as error:
             raise ValueError(f"{where}{error}") from None
         if skipped := patches.skipped:

@@ -20,10 +20,10 @@ from restorers.terminal import note, progress_bars, quiet
 from restorers.training import generators
 from restorers.training.config import TrainConfig
 from restorers.training.corpus import Corpus, read_corpus
+from restorers.training.dry_run import dry_run
 from restorers.training.loop import fit
 from restorers.training.run import Run
 from restorers.training.team import Team, join
-from restorers.training.trial import try_out
 
 DEFAULT_RECIPE, FINE_TUNING_RECIPE = "quick-train", "quick-finetune"
 
@@ -140,5 +140,5 @@ def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> C
             run.check(corpus.files)
     for run in one_of_each.values():
         if run.user_blocks:
-            try_out(run, corpus, device)
+            dry_run(run, corpus, device)
     return corpus

@@ -6,8 +6,8 @@ import cv2
 import pytest
 
 from restorers.cli import main
+from restorers.data.datasets import find_datasets
 from restorers.data.images import read_image
-from restorers.data.sets import find_sets
 
 USER_BLOCK = """
 import torch
@@ -57,7 +57,7 @@ def write_image():
 @pytest.fixture(scope="session")
 def photo():
     """`photo(n)` is the n-th of 25 different crops of a real picture."""
-    image = read_image(find_sets("photos-test")[0].files[0])
+    image = read_image(find_datasets("photos-test")[0].files[0])
 
     def crop(index, height=48, width=56):
         top, left = (80 * place + 20 for place in divmod(index, 5))

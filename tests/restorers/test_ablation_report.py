@@ -18,6 +18,7 @@ from PIL import Image
 from scipy import stats
 
 from restorers.ablation import curves, plots
+from restorers.ablation.captions import Conditions
 from restorers.ablation.config import AblationConfig
 from restorers.ablation.crops import Comparison, Crop, Square, most_detailed
 from restorers.ablation.latex import escaped, latex
@@ -25,7 +26,6 @@ from restorers.ablation.report import write_report
 from restorers.ablation.results import summarise
 from restorers.ablation.statistics import seed_gains
 from restorers.ablation.tables import as_records, terminal_tables
-from restorers.ablation.wording import Setting
 from restorers.terminal import print_table
 
 MARKUP = r"""=1+1|<img src=x id="typed">$\frac{&%#_~^--[b]"""
@@ -58,7 +58,7 @@ def made_up(folder, scores=SCORES, sets=("Set5", MARKUP)):
         | {"ntk": 1e4 * n or np.inf, "srga": 4 - n / 10}
         for n, label in enumerate(scores)
     }
-    setting = Setting("×2 super-resolution", "Y", {LONG: MARKUP} if LONG in scores else {})
+    setting = Conditions("×2 super-resolution", "Y", {LONG: MARKUP} if LONG in scores else {})
     ablation = summarise(study, setting, records, costs, properties, folder)
     logs = [
         {"attention": label, "seed": seed, "step": step, "loss": 1 / psnr + 1 / step}

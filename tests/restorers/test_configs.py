@@ -7,9 +7,9 @@ import restorers
 from restorers.ablation.config import AblationConfig
 from restorers.cli.options import block, rows, settings
 from restorers.configs.reading import RECIPES, checked, overridden, read_values
-from restorers.data.catalogue import SETS
-from restorers.data.practice import PRACTICE_SETS
-from restorers.data.sets import PHOTOS
+from restorers.data.catalogue import DATASETS
+from restorers.data.datasets import PHOTOS
+from restorers.data.toy_pairs import TOY_PAIRS
 from restorers.training.config import TrainConfig
 from restorers.training.run import Run
 
@@ -112,8 +112,8 @@ def test_every_recipe_builds_its_models(name, tmp_path):
         assert run.scale == values["model"].get("scale", 1)
         config.task_for(run.scale, run.in_channels)  # refuses a model that doesn't suit the task
     sets = {*configs[0].data, *configs[0].val_data, *configs[0].test_data}
-    offline = {*PHOTOS, *PRACTICE_SETS}
-    assert sets <= (offline if name.endswith("-small") else {*offline, *SETS})
+    offline = {*PHOTOS, *TOY_PAIRS}
+    assert sets <= (offline if name.endswith("-small") else {*offline, *DATASETS})
 
 
 @pytest.mark.parametrize("name", ["quick-ablation", "gpu-ablation", "table2-small"])

@@ -4,18 +4,18 @@ import pytest
 import torch
 from PIL import Image
 
+from restorers.data.datasets import PHOTOS, find_datasets
 from restorers.data.decoding import Decoding
 from restorers.data.images import read_image, to_8_bits
 from restorers.data.overlap import overlaps
 from restorers.data.pairs import read_examples
 from restorers.data.patches import Patches, made_ahead
 from restorers.data.resize import downscale
-from restorers.data.sets import PHOTOS, find_sets
 from restorers.models.baselines import Bicubic
 
 
 def pairs_of(source, scale=2, channels=3):
-    return read_examples(find_sets(source), Decoding(channels, scale=scale, shrunk=True))[0]
+    return read_examples(find_datasets(source), Decoding(channels, scale=scale, shrunk=True))[0]
 
 
 @pytest.mark.parametrize("scale", [2, 3, 4])
@@ -55,7 +55,7 @@ def test_colour_files_read_as_rgb(tmp_path, photo, suffix):
 def test_alpha_palette_and_grey_give_what_a_viewer_shows(tmp_path, photo, mode):
     image = Image.fromarray(photo(7)).convert(mode)
     image.save(tmp_path / "a.png")
-    assert np.array_equal(pairs_of(tmp_path)[0].clean, np.asarray(image.convert("RGB")))
+    assert np.array_equal(pairs_of(tmp_path)[0].ground_truth, np.asarray(image.convert("RGB")))
 
 
 def test_16_bits_are_read_whole(tmp_path, photo, write_image):
@@ -88,7 +88,7 @@ def touch(root, *names):
 
 
 def listed(source, split="test"):
-    (found,) = find_sets(source, split)
+    (found,) = find_datasets(source, split)
     return found.name, [path.relative_to(found.folder).as_posix() for path in found.files]
 
 
@@ -104,20 +104,23 @@ def test_folders_as_data_sets_lay_them_out(tmp_path, monkeypatch):
     assert listed("mine") == ("mine", ["b.JPG", "trip/a.png"])
     assert listed("flat") == ("flat", ["img_1_HR.png"])
     with pytest.raises(ValueError, match="did you mean 'Set5'"):
-        find_sets("Sett5")
+        find_datasets("Sett5")
 
 
 def test_unclear_or_empty_folders_are_refused(tmp_path):
     touch(tmp_path, "mixed/sharp/a.png", "mixed/LR/a.png", "empty/notes.txt")
     with pytest.raises(ValueError, match="LR looks like degraded inputs"):
-        find_sets(tmp_path / "mixed")
+        find_datasets(tmp_path / "mixed")
     with pytest.raises(ValueError, match="no images in"):
-        find_sets(tmp_path / "empty")
+        find_datasets(tmp_path / "empty")
 
 
 def test_sets_of_one_name_stay_apart(tmp_path):
     touch(tmp_path, "a/test/1.png", "b/test/1.png")
-    assert len({found.name for found in find_sets([tmp_path / "a/test", tmp_path / "b/test"])}) == 2
+    assert (
+        len({found.name for found in find_datasets([tmp_path / "a/test", tmp_path / "b/test"])})
+        == 2
+    )
 
 
 def test_the_default_photos_are_in_the_wheel_and_share_no_picture():
@@ -131,7 +134,7 @@ def test_the_default_photos_are_in_the_wheel_and_share_no_picture():
 @pytest.mark.parametrize("copy", ["same.bmp", "compressed.jpg", "smaller.png"])
 def test_a_test_image_is_found_in_the_training_data(tmp_path, write_image, copy):
     test = pairs_of("photos-test")
-    image = test[1].clean
+    image = test[1].ground_truth
     if copy == "smaller.png":
         image = cv2.resize(image, None, fx=0.8, fy=0.8, interpolation=cv2.INTER_AREA)
     write_image(tmp_path / copy, image)

@@ -14,7 +14,7 @@ import cv2
 import pytest
 
 import restorers
-from restorers.data.catalogue import SETS
+from restorers.data.catalogue import DATASETS
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_a_set_is_fetched_once_and_then_has_a_name(cli, root, server, set5):
 def test_sets_in_one_archive_share_its_download(root, server):
     names = [f"top/testsets/Set12/{n}.png" for n in range(12)]
     names += [f"top/testsets/{s}/{s}{n}.png" for s in ("CBSD68", "BSD68") for n in range(68)]
-    server.files[SETS["Set12"].parts[0].file_name] = zipped(names)
+    server.files[DATASETS["Set12"].parts[0].file_name] = zipped(names)
     folders = restorers.download(["Set12", "BSD68"], mirror=server.url)
     assert [len(files_in(folder)) for folder in folders.values()] == [12, 68]
     assert len(server.asked) == 1 and len(files_in(root)) == 80
@@ -122,7 +122,7 @@ def test_an_archives_paths_and_links_put_nothing_outside_the_set(tmp_path, root,
         ("dropped", "could not download"),
         ("web page", "not the archive expected"),
         ("cut short", "not the archive expected"),
-        ("too few", "4 of the set's 5"),
+        ("too few", "4 of the dataset's 5"),
         ("too many", "more images"),
         ("too large", "larger than"),
     ],
@@ -151,13 +151,13 @@ def test_a_failure_leaves_nothing_and_the_next_try_works(
 
 def test_a_known_checksum_is_checked_and_a_users_archive_is_kept(tmp_path, root, monkeypatch):
     parts = []
-    for part in SETS["DIV2K"].parts:
+    for part in DATASETS["DIV2K"].parts:
         archive = zipped(f"{part.folder}/{n:04}.png" for n in range(part.count))
         (tmp_path / part.file_name).write_bytes(archive)
         parts.append(replace(part, md5=hashlib.md5(archive).hexdigest()))
     with pytest.raises(ValueError, match="its MD5 is"):
         restorers.download("DIV2K", mirror=tmp_path)
-    monkeypatch.setitem(SETS, "DIV2K", replace(SETS["DIV2K"], parts=tuple(parts)))
+    monkeypatch.setitem(DATASETS, "DIV2K", replace(DATASETS["DIV2K"], parts=tuple(parts)))
     folder = restorers.download("DIV2K", mirror=tmp_path)["DIV2K"]
     assert [len(files_in(folder / part.folder)) for part in parts] == [800, 100]
     assert len(list(tmp_path.glob("*.zip"))) == 2

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from restorers.data.datasets import find_datasets
 from restorers.data.layouts import find_pairs, holds_pairs
 from restorers.data.matching import pair_views
-from restorers.data.sets import find_sets
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_folders_of_any_name_are_given_outright(lay_out):
     with pytest.raises(ValueError, match="one folder twice"):
         find_pairs(f"{root}::{root}", "test")
     with pytest.raises(ValueError, match="makes its own inputs"):
-        find_sets(f"{root}/wet::{root}")
+        find_datasets(f"{root}/wet::{root}")
 
 
 def test_inputs_for_super_resolution_make_no_pairs_at_full_size(lay_out):
@@ -159,11 +159,11 @@ def test_views_in_one_folder_pair_up(tmp_path):
 def test_a_missing_public_set_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNZOO_DATA", str(tmp_path))
     with pytest.raises(ValueError, match="attnzoo data Set5"):
-        find_sets("Set5")
+        find_datasets("Set5")
     with pytest.raises(ValueError, match="defocus-deblurring-dual-pixel"):
         find_pairs("DPDD", "test")
 
 
 def test_a_public_sets_name_may_be_in_any_letter_case(lay_out, monkeypatch):
     monkeypatch.setenv("ATTNZOO_DATA", lay_out("McMaster/1.tif"))
-    assert [file.name for file in find_sets("mcmaster")[0].files] == ["1.tif"]
+    assert [file.name for file in find_datasets("mcmaster")[0].files] == ["1.tif"]

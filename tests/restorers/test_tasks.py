@@ -16,7 +16,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import restorers
 from restorers.data.images import read_image
-from restorers.data.practice import PRACTICE_SETS, practice_set
+from restorers.data.toy_pairs import TOY_PAIRS, toy_pairs
 from restorers.evaluation.scoring import score
 from restorers.metrics import perceptual
 from restorers.models.baselines import Identity
@@ -181,7 +181,7 @@ def test_noisy_set12_has_the_psnr_that_papers_print(public_data):
     corpus = read_corpus(TrainConfig(steps=1, task="denoising", test_data="Set12"), 1, 1)
     for cases, printed in zip(corpus.test.values(), (24.61, 20.17, 14.15), strict=True):
         pairs = [case.read() for case in cases]
-        psnrs = [-10 * np.log10(np.square(x.degraded - x.clean / 255).mean()) for x in pairs]
+        psnrs = [-10 * np.log10(np.square(x.degraded - x.ground_truth / 255).mean()) for x in pairs]
         assert np.mean(psnrs) == pytest.approx(printed, abs=0.05)
 
 
@@ -295,11 +295,11 @@ def test_overlap_is_refused_unless_allowed(jobs, tmp_path, capsys):
 
 def test_a_set_without_splits_is_never_both_trained_and_tested_on(jobs, tmp_path):
     unsplit = tmp_path / "dim/test"  # as Rain100L's test pairs are published
-    with pytest.raises(ValueError, match="split a set of pairs into train and test"):
+    with pytest.raises(ValueError, match="split a dataset of pairs into train and test"):
         corpus_of(jobs["all-in-one"], data=unsplit, test_data=unsplit, allow_overlap=True)
 
 
-def test_denoising_never_takes_noisy_files_for_originals(jobs, tmp_path):
+def test_denoising_never_takes_noisy_files_for_ground_truth(jobs, tmp_path):
     (tmp_path / "dim/train/low").rename(tmp_path / "dim/train/noisy")
     (tmp_path / "dim/train/high").rename(tmp_path / "dim/train/clean")
     with pytest.raises(ValueError, match=r"noisy looks like degraded inputs.*`pairs`"):
@@ -330,14 +330,14 @@ def test_two_views_go_through_tiles():
     np.testing.assert_allclose(output.pixels, (views[..., :3] + views[..., 3:]) / 2, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", [PRACTICE_SETS[0], PRACTICE_SETS[-1]])
-def test_practice_sets_make_themselves(name, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", [TOY_PAIRS[0], TOY_PAIRS[-1]])
+def test_toy_pairs_make_themselves(name, monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNZOO_CACHE", str(tmp_path))
     photos = {"photos-train": ("coins.png",), "photos-test": ("chelsea.png",)}
-    monkeypatch.setattr("restorers.data.sets.PHOTOS", photos)
+    monkeypatch.setattr("restorers.data.datasets.PHOTOS", photos)
     task = "dual-pixel" if name == "photos-defocus" else "all-in-one"
     (scores,) = restorers.evaluate("identity", name, task=task, **PLAIN).sets
-    assert scores.name == name == practice_set(name).name
+    assert scores.name == name == toy_pairs(name).name
     assert 20 < scores.psnr < 35
 
 

@@ -1,4 +1,7 @@
-"""Measurements kept beside the weights, so that a study that grows measures only what is new."""
+"""The result cache: measurements kept beside the weights.
+
+An ablation that grows then measures only what is new.
+"""
 
 import hashlib
 import json
@@ -16,13 +19,13 @@ FORMAT = 2
 MEASURED = "measured"
 
 
-class Memory:
+class ResultCache:
     """One file for each measurement of a model, named by a hash of all that it depends on."""
 
     def __init__(self, folder: Path, model: str) -> None:
         self._folder, self._model = folder / MEASURED, model
 
-    def recall(
+    def get_or_compute(
         self, kind: str, inputs: Any, measure: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
         """The kept result, or else a new one. One with `tiled` images depends on free memory."""

@@ -13,7 +13,7 @@ Line = dict[Any, Any]  # of results.csv
 
 
 @dataclass(frozen=True)
-class Setting:
+class Conditions:
     """The task and its protocol in words, and why each row that lacks diagnostics does."""
 
     task: str
@@ -63,7 +63,7 @@ def _interval(row: Line) -> str:
 
 def notes(
     study: AblationConfig,
-    setting: Setting,
+    conditions: Conditions,
     results: pd.DataFrame,
     runs: pd.DataFrame,
     baseline: str,
@@ -73,9 +73,9 @@ def notes(
     *others, last = ["PSNR (dB)", *map(str.upper, metrics_in(runs)[1:])]
     metrics = f"{', '.join(others)} and {last}"
     sets = ", ".join(runs["test_set"].unique())
-    scored = f"{metrics} are for {sets} ({setting.protocol})"
+    scored = f"{metrics} are for {sets} ({conditions.protocol})"
     lines = [
-        f"Each row trained for {study.steps} steps on {data}, for {setting.task}.",
+        f"Each row trained for {study.steps} steps on {data}, for {conditions.task}.",
         f"{scored}: mean ± standard deviation over {seeds} seeds." if seeds > 1 else f"{scored}.",
         f"Gain is PSNR over {baseline}, paired by seed, ± its {CONFIDENCE:.0%} interval; "
         "it is within noise when that interval holds 0."
@@ -92,5 +92,5 @@ def notes(
             f"{study.seeds[0]} alone, and the NTK's condition number before training. The NTK and "
             "SRGA depend mostly on the backbone and the seed, so small differences mean nothing."
         )
-    lines += [f"{row} could not be diagnosed: {why}" for row, why in setting.undiagnosed.items()]
+    lines += [f"{row} could not be diagnosed: {why}" for row, why in conditions.undiagnosed.items()]
     return lines

@@ -1,4 +1,4 @@
-"""Small sets of pairs, made from the built-in photos, so that every task can be tried offline.
+"""Small datasets of pairs, made from the built-in photos, so that every task can be tried offline.
 
 Their degradations are crude imitations. A model trained on them is of no use on real photos.
 """
@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 from filelock import FileLock
 
+from restorers.data.datasets import cache_root, find_ground_truth
 from restorers.data.images import Photo, as_floats, read_image, with_channels
-from restorers.data.sets import cache_root, find_originals
 from restorers.data.writing import write_photo
 
 _FORMAT = 2  # changes with the pictures
@@ -27,8 +27,8 @@ def _streak(length: int, degrees: float) -> np.ndarray:
     """A blur kernel that is a line."""
     line = np.zeros((length, length), np.float32)
     line[length // 2] = 1
-    turn = cv2.getRotationMatrix2D((length // 2, length // 2), degrees, 1)
-    kernel = cv2.warpAffine(line, turn, (length, length))
+    rotation = cv2.getRotationMatrix2D((length // 2, length // 2), degrees, 1)
+    kernel = cv2.warpAffine(line, rotation, (length, length))
     return kernel / kernel.sum()
 
 
@@ -57,11 +57,11 @@ _DEGRADATIONS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]
     "photos-blur": _blur,
     "photos-dark": _dark,
 }
-PRACTICE_SETS = (*_DEGRADATIONS, _DEFOCUS)
+TOY_PAIRS = (*_DEGRADATIONS, _DEFOCUS)
 
 
-def practice_set(name: str) -> Path:
-    """The set's folder in the cache. It appears whole or not at all."""
+def toy_pairs(name: str) -> Path:
+    """The dataset's folder in the cache. It appears whole or not at all."""
     folder = cache_root().absolute() / f"practice-{_FORMAT}" / name
     if folder.exists():
         return folder
@@ -81,7 +81,7 @@ def practice_set(name: str) -> Path:
 def _pictures(name: str) -> Iterator[tuple[str, np.ndarray]]:
     random = np.random.default_rng(0)
     for split in ("train", "test"):
-        for path in find_originals(f"photos-{split}", "test").files:
+        for path in find_ground_truth(f"photos-{split}", "test").files:
             image = as_floats(with_channels(read_image(path), 3))
             if name == _DEFOCUS:  # in DPDD's folders
                 left, right = _views(image, random.uniform(2, 3))

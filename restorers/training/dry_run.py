@@ -15,14 +15,14 @@ from restorers.training.step import TrainingStep, as_float
 from restorers.user_blocks import failure_in_user_code
 
 
-def try_out(run: Run, corpus: Corpus, device: torch.device) -> None:
+def dry_run(run: Run, corpus: Corpus, device: torch.device) -> None:
     """Train, count, reload and score the run's model once. Nothing on disk changes."""
-    degraded, clean = (images.to(device) for images in corpus.batch(0, 0, slice(2)))
+    degraded, ground_truth = (images.to(device) for images in corpus.batch(0, 0, slice(2)))
     held_out = list(chain(*corpus.test.values(), *corpus.validation.values()))
     with generators.forked(device):
         net, other = (run.build(run.config.seed + n).to(device) for n in (0, 1))
         try:
-            TrainingStep(net, precision=run.config.precision)(degraded, clean, lr=0)
+            TrainingStep(net, precision=run.config.precision)(degraded, ground_truth, lr=0)
             net.macs(*degraded.shape[2:])
             _check_reloading(net, other, as_float(degraded))
             if held_out:
