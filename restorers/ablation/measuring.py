@@ -15,13 +15,17 @@ from attnzoo import info
 from attnzoo.symmetry import SYMMETRIES, declared
 from restorers.ablation.crops import Comparison, Crop, most_detailed, shown_images
 from restorers.ablation.result_cache import ResultCache
-from restorers.diagnostics import table_columns
+from restorers.devices import Device
+from restorers.diagnostics import equivariance_errors, srga_scores
+from restorers.diagnostics.ntk import Fresh, mean_ntk_condition
+from restorers.diagnostics.probe import Probe
 from restorers.evaluation.cases import Case
 from restorers.evaluation.results import DatasetScore
 from restorers.evaluation.scoring import score
 from restorers.models.checkpoint import FINAL, load
 from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
+from restorers.tasks.base import Degradation
 from restorers.terminal import note
 from restorers.training.corpus import Corpus
 from restorers.training.run import Run
@@ -143,6 +147,18 @@ class Evaluator:
         output = Inference(open_model(net()), self.device)(pair.degraded)
         png = most_detailed(pair.ground_truth, self.scale).cut(output.pixels, self.scale)
         return {"png": png, "tiled": output.tiles > 1}
+
+
+def table_columns(
+    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degradation | None
+) -> dict[str, float]:
+    """The diagnostics, on the inputs that the model was trained on. Lower is better in each."""
+    probe = Probe(trained, device)
+    errors = equivariance_errors(probe, degrade=degrade)
+    return {f"{kind}_error": error.of_change for kind, error in errors.items()} | {
+        "ntk": mean_ntk_condition(probe, fresh),
+        "srga": fmean(srga_scores(probe, degrade=degrade).values()),
+    }
 
 
 def declarations(net: Any) -> dict[str, str]:

@@ -39,11 +39,12 @@ def ablate(
     device: Device = None,
     **overrides: Any,
 ) -> Ablation:
-    """Train, score and time each row in one backbone, reusing the runs already in `out`.
+    """Train, score and time each row in one backbone. Under `torchrun`, processes share the runs.
 
-    `config` is a YAML file, a shipped recipe's name or a mapping; keywords override its keys.
-    `attention` replaces its rows with these blocks, and `extra_rows` adds to them.
-    Under `torchrun` the processes share out the runs, and each returns the same result.
+    Args:
+        config, out, redo, device, **overrides: As for `train`. Runs already in `out` are reused.
+        attention: Blocks that replace the config's rows.
+        extra_rows: Further rows, as blocks by label.
     """
     name, values = read_values(DEFAULT_RECIPE if config is None else config)
     if "rows" in overrides:  # first, or it would drop the extra rows

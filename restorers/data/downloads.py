@@ -29,9 +29,11 @@ _CHUNK = 2**20
 
 
 def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dict[str, Path]:
-    """Fetch the datasets that the data root lacks, and return each one's folder.
+    """Fetch the public datasets that the data root lacks, and return each one's folder.
 
-    `mirror` is an address or a folder that has the same archives, under the same file names.
+    Args:
+        names: Such as "Set5" or "DIV2K".
+        mirror: An address or a folder that has the same archives, under the same file names.
     """
     root = data_root()
     folders = {

@@ -1,6 +1,5 @@
 """Equivariance errors, the NTK's condition number and SRGA, for any model of images."""
 
-from restorers.diagnostics.columns import table_columns
 from restorers.diagnostics.equivariance import equivariance_errors, shift_errors
 from restorers.diagnostics.generalisation import GeneralisedGaussian, srga, srga_scores
 from restorers.diagnostics.influence import dependence, learned_offsets
@@ -15,5 +14,4 @@ __all__ = [
     "shift_errors",
     "srga",
     "srga_scores",
-    "table_columns",
 ]

@@ -32,10 +32,15 @@ class Error:
 def equivariance_errors(
     model: Model, *, size: int = SIZE, degrade: Degradation | None = None
 ) -> dict[str, Error]:
-    """The errors for "shift", "turn" and "flip", on an input that is `size` pixels wide.
+    """The errors for "shift", "turn" (a rotation) and "flip".
 
     Shifts move a patch of a photo over a flat ground, by 1 to 8 pixels along the diagonal, and are
     compared on the patch. Rotations and flips are compared on all of a photo that isn't square.
+
+    Args:
+        model: A module from images to images.
+        size: The input's width.
+        degrade: Makes the input from the photo. By default bicubic shrinking.
     """
     probe = probed(model)
     photo = _photo(probe, size, degrade)
@@ -55,7 +60,13 @@ def shift_errors(
     degrade: Degradation | None = None,
     track: Callable[[Sequence[Transform]], Iterable[Transform]] = iter,
 ) -> np.ndarray:
-    """`Error.of_change` for every shift up to `most` pixels, indexed by [down, right]."""
+    """`Error.of_change` for every shift, indexed by [down, right].
+
+    Args:
+        model, size, degrade: As for `equivariance_errors`.
+        most: The largest shift, in pixels.
+        track: Wraps the shifts, to show progress.
+    """
     check_size(size, most)
     probe, steps = probed(model), range(most + 1)
     comparison = _on_flat_ground(probe, _photo(probe, size, degrade), size)

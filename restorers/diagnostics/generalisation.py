@@ -61,7 +61,11 @@ class GeneralisedGaussian(NamedTuple):
 
 
 def srga(reference: Tensor, test: Tensor) -> float:
-    """The SRGA of two sets of features, each (patches, ...). It is 0 for equal sets."""
+    """The SRGA of two sets of features, which is 0 for equal sets.
+
+    Args:
+        reference, test: (patches, ...), on the usual inputs and on the degraded ones.
+    """
     return _distribution(reference).srga(_distribution(test))
 
 
@@ -74,9 +78,12 @@ def srga_scores(
     degrade: Degradation | None = None,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
 ) -> dict[str, float]:
-    """The SRGA for added "blur" and for added "noise", at the input of `layer`.
+    """The SRGA for added "blur" and for added "noise".
 
-    By default that is the upsampler, or else the last convolution.
+    Args:
+        model, degrade, track: As for `shift_errors`.
+        layer: Its input is the features. By default the upsampler, or else the last convolution.
+        patches, patch_size: How many patches, and their side.
     """
     probe = probed(model)
     images = samples.photos(probe.channels, probe.scale, degrade)

@@ -27,9 +27,12 @@ class LayerOffsets(NamedTuple):
 
 @torch.inference_mode(False)
 def dependence(model: Model, image: Tensor, pixel: tuple[int, int]) -> np.ndarray:
-    """(H, W): the length of the gradient of the output at `pixel`, for each pixel of `image`.
+    """(H, W): the length of the gradient of one output pixel, for each pixel of the image.
 
-    `image` is (1, C, H, W), and `pixel` a row and a column of it.
+    Args:
+        model: A module from images to images.
+        image: (1, C, H, W).
+        pixel: A row and a column of `image`.
     """
     check_pixel(pixel, image)
     probe = probed(model)
@@ -51,7 +54,11 @@ def check_pixel(pixel: tuple[int, int], image: Tensor) -> None:
 
 @torch.no_grad()
 def learned_offsets(model: Model, image: Tensor) -> dict[str, LayerOffsets]:
-    """Those of each `adaptive` or `tea` block for a (1, C, H, W) image, by the block's name."""
+    """Those of each `adaptive` or `tea` block, by the block's name.
+
+    Args:
+        model, image: As for `dependence`.
+    """
     probe, found = probed(model), {}
 
     def keep(name: str, module: Offsets, inputs: tuple[Tensor, Tensor]) -> None:

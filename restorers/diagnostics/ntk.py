@@ -21,9 +21,11 @@ Fresh = Callable[[int], nn.Module]
 
 @torch.inference_mode(False)
 def ntk_condition(net: nn.Module, inputs: Tensor) -> float:
-    """λ_max / λ_min of GGᵀ, where row i of G is the gradient of the summed output for `inputs[i]`.
+    """λ_max / λ_min of GGᵀ, where row i of G is the gradient of the summed output for input i.
 
-    The gradient is that of the parameters with "weight" in their name, in eval mode.
+    Args:
+        net: Run in eval mode. The gradient is that of its parameters with "weight" in their name.
+        inputs: A batch.
     """
     weights = named_weights(net)
     if not weights:

@@ -66,12 +66,22 @@ def diagnose(
     device: Device = None,
     **options: Any,
 ) -> Diagnosis:
-    """Equivariance errors, the NTK's condition number and SRGA, with pictures in the folder `out`.
+    """Equivariance errors, the NTK's condition number and SRGA. A module is left as it was.
 
-    `model` is any module from images to images, anything that `load` opens, a preset or a block,
-    which take `options`. A module is measured where it is, unless `device` is given, and is left
-    as it was. `only` picks among "equivariance", "ntk" and "srga". Inputs are photos made smaller
-    by the model's scale, with noise of `sigma`, or else what `degrade` makes of them.
+    Args:
+        model: A model as for `evaluate`, a preset or a block.
+        out: A folder for the pictures. Without it, none are drawn.
+        only: Some of "equivariance", "ntk" and "srga".
+        size: The input's side.
+        shifts: The heat map's largest shift.
+        image, pixel: The file whose middle the pictures show, and the (row, column) traced in it.
+        layer, patches, patch_size: As for `srga_scores`.
+        sigma, degrade: The inputs' noise, or their whole degradation. By default as in training.
+        fresh: Builds the model untrained from a seed, for the NTK.
+        channels: The input's, if they are neither 3 nor 1.
+        float64: Tells an exact symmetry from a near one.
+        blocks, device: As for `evaluate`.
+        **options: The preset's or block's.
     """
     asked = [each.lower() for each in comma_separated(only)]
     for measure in set(asked).difference(MEASURES):

@@ -31,10 +31,14 @@ def profile(
     device: Device = None,
     **options: Any,
 ) -> Cost:
-    """Parameters, MACs, latency and peak memory for one input of `size` (height, width).
+    """Parameters, MACs, latency and peak memory for one input.
 
-    `model` is a block's name, `my_file.py:MyBlock`, a preset, a checkpoint, a run's folder or a
-    module. `options` go to the block or preset; a block's `dim` is 180 unless given.
+    Args:
+        model: A block's name, `my_file.py:MyBlock`, a preset, or a model as for `evaluate`.
+        size: The input's side, or its height and width.
+        backend: One from `attnzoo.backend_status`. By default the fastest.
+        blocks, device: As for `load` and `train`.
+        **options: The block's or preset's. A block's `dim` is 180 unless given.
     """
     size = (size, size) if isinstance(size, int) else size
     if min(size) < 1:

@@ -41,10 +41,18 @@ def evaluate(
     blocks: Names = None,
     device: Device = None,
 ) -> Evaluation:
-    """Score a restorer, a checkpoint, a run's folder, "bicubic" or "identity" as papers do.
+    """Score a model under its task's published protocol.
 
-    `task` and `sigma` default to what the model was trained for. `save` is a CSV file for each
-    image's scores. A module is scored where it is, unless `device` is given.
+    Args:
+        model: A module, anything that `load` opens, "bicubic" or "identity".
+        data: Folders, images, or names of datasets.
+        task, sigma: The task and its noise levels. By default what the model was trained for.
+        scale: Needed for bicubic, and for a module without a `scale`.
+        metrics: Those to show. By default the task's.
+        self_ensemble: Whether to average over the eight rotations and flips.
+        save: A CSV file for each image's scores.
+        blocks: As for `load`.
+        device: As for `train`, but by default a module is scored where it is.
     """
     table = None if save is None else _csv_path(save)
     opened = open_model(model, scale, blocks)

@@ -51,9 +51,13 @@ def export(
     overwrite: bool = False,
     blocks: Names = None,
 ) -> Exported:
-    """Write a restorer, or anything that `load` opens, as ONNX for any batch and image size.
+    """Write a restorer as ONNX, for any batch and image size, if ONNX Runtime agrees with it.
 
-    A graph that gives another image than PyTorch in ONNX Runtime is refused.
+    Args:
+        model: A restorer, or anything that `load` opens.
+        path: The .onnx file.
+        overwrite: Whether to replace an earlier one.
+        blocks: As for `load`.
     """
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx" or path.is_dir():

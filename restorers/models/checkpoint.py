@@ -36,7 +36,13 @@ def save(
     training: Mapping[str, Any] | None = None,
     training_tensors: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Write a restorer from `build` or `load`. A failed write leaves the old file as it was."""
+    """Write a checkpoint. A failed write leaves the old file as it was.
+
+    Args:
+        net: A restorer from `build` or `load`.
+        path: The safetensors file.
+        training, training_tensors: The trainer's state, for a run's checkpoint.
+    """
     config = getattr(net, "config", None)
     if not isinstance(config, dict):
         raise ValueError(f"can't save a {type(net).__name__}: it is not one of our restorers")
@@ -57,11 +63,12 @@ def save(
 
 
 def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
-    """A restorer on the CPU, in eval mode, from a checkpoint, a run or an official file.
+    """A restorer on the CPU, in eval mode.
 
-    Where no such path exists, it may be the name of a shipped model.
-    `blocks` names the files of any blocks of your own that it uses, as `my_file.py:MyBlock`.
-    `options` are those of `build`, and override what the file says or implies.
+    Args:
+        path: A checkpoint, a run's folder or an official file; failing those, a shipped model.
+        blocks: Any blocks of your own that it uses, as `my_file.py:MyBlock`.
+        **options: Those of `build`. They override what the file says or implies.
     """
     file = find_checkpoint(path)
     ours = _is_ours(file)

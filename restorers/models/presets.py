@@ -75,7 +75,12 @@ def backbone_defaults(preset: str) -> dict[str, Any]:
 
 
 def build(preset: str, **options: Any) -> Restorer:
-    """A new restorer. `options` override the preset's, `attention` and `scale` among them."""
+    """A new restorer, with random weights.
+
+    Args:
+        preset: A name from `PRESETS`.
+        **options: Override the preset's arguments, `attention` and `scale` among them.
+    """
     if preset.lower() not in PRESETS:
         raise unknown("preset", preset, PRESETS)
     _, backbone, defaults = PRESETS[preset.lower()]

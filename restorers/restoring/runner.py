@@ -76,11 +76,20 @@ def restore(
     blocks: Names = None,
     device: Device = None,
 ) -> Restoration:
-    """Restore image files, or folders of them, into `output`: a folder, or a file for one image.
+    """Restore image files of any size. One that fails doesn't stop the others.
 
-    `model` is a restorer, which is left unchanged, a checkpoint, a run's folder, a shipped
-    model's name or "bicubic". By default a small shipped model enlarges by `scale`, 2 or 4.
-    For a dual-pixel model, `inputs` has the left views and `right` the others.
+    Args:
+        inputs: Files or folders. For a dual-pixel model, the left views.
+        output: A folder, or a file for one image.
+        model, scale, self_ensemble, blocks: As for `evaluate`. A module is left unchanged. By
+            default a small shipped model enlarges by `scale`, 2 or 4.
+        right: The right views, for a dual-pixel model.
+        format: Such as "png". By default each input's own.
+        compare: Whether to write a before-and-after picture too.
+        overwrite, skip_existing: What to do where a result exists; with neither, it is an error.
+        tile, overlap: A tile's longest side, and the pixels that neighbours share.
+        float32: Whether to do without bfloat16 on a GPU.
+        device: As for `train`.
     """
     _check_options(tile, overlap, overwrite, skip_existing)
     sources = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)

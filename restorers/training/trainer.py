@@ -54,11 +54,16 @@ def train(
     device: Device = None,
     **overrides: Any,
 ) -> Trained:
-    """Train one model in `out/<label>/seed-<n>`, or go on with the run that is there.
+    """Train one model, or resume its run. Under `torchrun`, the processes share each batch.
 
-    `config` is a YAML file, a shipped recipe's name or a mapping; keywords override its keys.
-    `init=FILE` starts from trained weights, and `blocks` names any of your own that they use.
-    Under `torchrun` the processes share each batch, and all return the same result.
+    Args:
+        config: A YAML file, a shipped recipe's name or a mapping.
+        out: The run goes in `out/<label>/seed-<n>`. By default `runs/<config's name>`.
+        attention: A block's name, or a mapping with `name` and options.
+        blocks: Any blocks of your own that the weights in `init` use.
+        redo: The label of a run to set aside and train again.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU, if there is one.
+        **overrides: Config keys. `init=FILE` starts from trained weights.
     """
     default = FINE_TUNING_RECIPE if overrides.get("init") else DEFAULT_RECIPE
     name, values = read_values(default if config is None else config)

@@ -10,8 +10,8 @@ from scipy import stats
 
 import restorers
 from restorers.ablation import measuring
+from restorers.ablation.measuring import table_columns
 from restorers.ablation.statistics import compare
-from restorers.diagnostics import table_columns
 from restorers.files import exclusive
 from restorers.restoring.inference import Inference
 from restorers.training.step import TrainingStep

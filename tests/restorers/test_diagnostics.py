@@ -16,6 +16,7 @@ from torch import nn
 import attnzoo
 import restorers
 from attnzoo.testing import perturb
+from restorers.ablation.measuring import table_columns
 from restorers.cli import main
 from restorers.diagnostics import (
     GeneralisedGaussian,
@@ -27,7 +28,6 @@ from restorers.diagnostics import (
     shift_errors,
     srga,
     srga_scores,
-    table_columns,
 )
 from restorers.diagnostics.generalisation import feature_layer
 from restorers.diagnostics.probe import Probe
