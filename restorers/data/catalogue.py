@@ -27,14 +27,15 @@ class PublicDataset:
     """Where to get a dataset that has no plain address."""
 
 
-def _super_resolution(name: str, count: int) -> tuple[Part]:
+def _super_resolution(name: str, credit: str, count: int, also: str = "") -> PublicDataset:
     url = f"https://huggingface.co/datasets/eugenesiow/{name}/resolve/main/data/{name}_HR.tar.gz"
-    return (Part(url, r"[^/]+\.png", count),)
+    return PublicDataset(f"Super-resolution{also}", credit, (Part(url, r"[^/]+\.png", count),))
 
 
-def _denoising(name: str, count: int) -> tuple[Part]:
+def _denoising(name: str, kind: str, credit: str, count: int) -> PublicDataset:
     url = "https://github.com/cszn/FFDNet/archive/e787f46df2f374ff3591186706229cb9a0591fea.zip"
-    return (Part(url, rf"testsets/{name}/[^/]+\.(png|tif)", count),)
+    part = Part(url, rf"testsets/{name}/[^/]+\.(png|tif)", count)
+    return PublicDataset(f"{kind} denoising", credit, (part,))
 
 
 def _berkeley(splits: str, count: int) -> tuple[Part]:
@@ -49,8 +50,9 @@ def _div2k(split: str, count: int, md5: str) -> Part:
     return Part(url, r"\d{4}\.png", count, folder, md5)
 
 
-def _pairs_from(url: str) -> str:
-    return f"follow {url}, and put the pairs, laid out as in docs/tasks.md,"
+def _pairs(summary: str, credit: str, url: str) -> PublicDataset:
+    advice = f"follow {url}, and put the pairs, laid out as in docs/tasks.md,"
+    return PublicDataset(summary, credit, by_hand=advice)
 
 
 _FLICKR2K = Part(
@@ -63,6 +65,8 @@ _KODAK = Part(
     r"PhotoCD_PCD0992/\d+\.png",
     count=24,
 )
+_PROMPTIR = "https://github.com/va1shn9v/PromptIR"
+_DPDD = "https://github.com/Abdullah-Abuolaim/defocus-deblurring-dual-pixel"
 _BERKELEY = "Martin et al. 2001, Arbeláez et al. 2011"
 
 DATASETS = {
@@ -85,56 +89,28 @@ DATASETS = {
         by_hand="unpack the pristine images of the Waterloo Exploration Database, from "
         "http://ivc.uwaterloo.ca/database/WaterlooExploration/exploration_database_and_code.rar",
     ),
-    "Set5": PublicDataset(
-        "Super-resolution", "Bevilacqua et al. 2012", _super_resolution("Set5", 5)
-    ),
-    "Set14": PublicDataset("Super-resolution", "Zeyde et al. 2010", _super_resolution("Set14", 14)),
-    "BSD100": PublicDataset(
-        "Super-resolution", "Martin et al. 2001", _super_resolution("BSD100", 100)
-    ),
-    "Urban100": PublicDataset(
-        "Super-resolution and denoising", "Huang et al. 2015", _super_resolution("Urban100", 100)
-    ),
+    "Set5": _super_resolution("Set5", "Bevilacqua et al. 2012", 5),
+    "Set14": _super_resolution("Set14", "Zeyde et al. 2010", 14),
+    "BSD100": _super_resolution("BSD100", "Martin et al. 2001", 100),
+    "Urban100": _super_resolution("Urban100", "Huang et al. 2015", 100, " and denoising"),
     "Manga109": PublicDataset(
         "Super-resolution",
         "Matsui et al. 2017",
         by_hand="apply at http://www.manga109.org, and put the 109 cover images",
     ),
-    "Set12": PublicDataset("Grey denoising", "Zhang et al. 2017", _denoising("Set12", 12)),
-    "BSD68": PublicDataset("Grey denoising", "Martin et al. 2001", _denoising("BSD68", 68)),
-    "CBSD68": PublicDataset("Colour denoising", "Martin et al. 2001", _denoising("CBSD68", 68)),
+    "Set12": _denoising("Set12", "Grey", "Zhang et al. 2017", 12),
+    "BSD68": _denoising("BSD68", "Grey", "Martin et al. 2001", 68),
+    "CBSD68": _denoising("CBSD68", "Colour", "Martin et al. 2001", 68),
     "Kodak24": PublicDataset("Colour denoising", "Eastman Kodak", (_KODAK,)),
-    "McMaster": PublicDataset("Colour denoising", "Zhang et al. 2011", _denoising("McMaster", 18)),
-    "DPDD": PublicDataset(
-        "Defocus deblurring",
-        "Abuolaim and Brown 2020",
-        by_hand=_pairs_from("https://github.com/Abdullah-Abuolaim/defocus-deblurring-dual-pixel"),
+    "McMaster": _denoising("McMaster", "Colour", "Zhang et al. 2011", 18),
+    "DPDD": _pairs("Defocus deblurring", "Abuolaim and Brown 2020", _DPDD),
+    "Rain100L": _pairs("Deraining", "Yang et al. 2017", _PROMPTIR),
+    "RESIDE": _pairs("Dehazing, the outdoor training set", "Li et al. 2019", _PROMPTIR),
+    "SOTS": _pairs("Dehazing, the outdoor test set", "Li et al. 2019", _PROMPTIR),
+    "GoPro": _pairs(
+        "Motion deblurring", "Nah et al. 2017", "https://seungjunnah.github.io/Datasets/gopro"
     ),
-    "Rain100L": PublicDataset(
-        "Deraining",
-        "Yang et al. 2017",
-        by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
-    ),
-    "RESIDE": PublicDataset(
-        "Dehazing, the outdoor training set",
-        "Li et al. 2019",
-        by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
-    ),
-    "SOTS": PublicDataset(
-        "Dehazing, the outdoor test set",
-        "Li et al. 2019",
-        by_hand=_pairs_from("https://github.com/va1shn9v/PromptIR"),
-    ),
-    "GoPro": PublicDataset(
-        "Motion deblurring",
-        "Nah et al. 2017",
-        by_hand=_pairs_from("https://seungjunnah.github.io/Datasets/gopro"),
-    ),
-    "LOL": PublicDataset(
-        "Low light",
-        "Wei et al. 2018",
-        by_hand=_pairs_from("https://daooshee.github.io/BMVC2018website"),
-    ),
+    "LOL": _pairs("Low light", "Wei et al. 2018", "https://daooshee.github.io/BMVC2018website"),
 }
 
 

@@ -17,7 +17,7 @@ import requests
 from rich.progress import Progress
 
 from attnzoo.suggest import unknown
-from restorers.configs.fields import Source
+from restorers.configs.fields import Source, listed
 from restorers.data.catalogue import DATASETS, Part, how_to_get, public_name
 from restorers.data.datasets import data_root, is_here
 from restorers.files import exclusive
@@ -26,6 +26,7 @@ from restorers.terminal import note, progress_bars
 LARGEST_FILE = 256 * 2**20  # the datasets' largest images have about 10 MB
 _WORK = ".downloads"
 _CHUNK = 2**20
+_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError)
 
 
 def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dict[str, Path]:
@@ -36,9 +37,7 @@ def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dic
         mirror: An address or a folder that has the same archives, under the same file names.
     """
     root = data_root()
-    folders = {
-        name: root / name for name in map(_known, [names] if isinstance(names, str) else names)
-    }
+    folders = {name: root / name for name in map(_known, listed(names))}
     missing = [name for name in folders if not is_here(name)]
     for name in missing:
         if DATASETS[name].by_hand:
@@ -112,13 +111,7 @@ def _unpack(archives: dict[Part, Path], staging: Path, folder: Path) -> None:
         for part, archive in archives.items():
             try:
                 _copy_images(part, archive, staging / part.folder)
-            except (
-                tarfile.TarError,
-                zipfile.BadZipFile,
-                zlib.error,
-                EOFError,
-                ValueError,
-            ) as error:
+            except _DAMAGED as error:
                 if archive.parent == staging.parent.resolve():
                     archive.unlink()
                 raise ValueError(f"{archive.name} is not the archive expected: {error}") from error

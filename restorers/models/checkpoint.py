@@ -105,11 +105,7 @@ def _is_ours(file: Path) -> bool:
 
 
 def _read_official(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if is_safetensors(file):
-        with _opened(file) as content:
-            stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
-    else:
-        stored = unpickled(file)
+    stored = safetensors.torch.load_file(file) if is_safetensors(file) else unpickled(file)
     try:
         config, weights = official.convert(model_weights(stored))
     except ValueError as error:

@@ -16,10 +16,6 @@ def deferred_signals() -> Iterator[list[int]]:
     received: list[int] = []
     handlers = {number: signal.getsignal(number) for number in _stopping_signals()}
 
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
     def hold(number: int, _: object) -> None:
         received.append(number)
         # A second Ctrl-C acts at once. Other repeats are no impatience: a scheduler signals every
@@ -32,7 +28,8 @@ def deferred_signals() -> Iterator[list[int]]:
     try:
         yield received
     finally:
-        restore()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
         raise SystemExit(128 + received[0])  # the handler returned, but the run is unfinished
