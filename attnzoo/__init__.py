@@ -1,9 +1,10 @@
 """Interchangeable attention blocks for image restoration."""
 
-from . import ops, symmetry, testing
+from . import fusion, ops, symmetry, testing
 from .blocks import Attention, QKVAttention
 from .counting import macs
-from .ops.dispatch import backend_status, record_backends, use_backend
+from .dispatch import backend_status, explain_backends, record_backends, use_backend
+from .dispatch.verdicts import KernelWarning
 from .registry import BlockInfo, build, build_at, info, names, register, spec
 from .swap import Adapter, HostAttention, SwapReport, swap
 
@@ -12,11 +13,14 @@ __all__ = [
     "Attention",
     "BlockInfo",
     "HostAttention",
+    "KernelWarning",
     "QKVAttention",
     "SwapReport",
     "backend_status",
     "build",
     "build_at",
+    "explain_backends",
+    "fusion",
     "info",
     "macs",
     "names",

@@ -31,6 +31,8 @@ class BlockInfo:
 
 
 _blocks: dict[str, BlockInfo] = {}  # by name and by alias
+BUILT_IN: set[type] = set()
+"""The classes of the blocks that come with attnzoo."""
 
 
 def register(
@@ -41,7 +43,15 @@ def register(
     complexity: str = "",
     symmetries: Iterable[str] = (),
 ) -> Callable[[Block], Block]:
-    """Class decorator for a module that takes `dim` and keeps the shape (B, H, W, dim)."""
+    """Class decorator for a module that takes `dim` and keeps the shape (B, H, W, dim).
+
+    Args:
+        name: What `build`, configs and commands call the block, in any letter case.
+        aliases: Other names for it.
+        paper: Where it comes from, for `info` and `attnzoo list`.
+        complexity: Its cost in the pixels N, likewise.
+        symmetries: Any of "translation", "rotation" and "flip", with the default options.
+    """
     if not isinstance(name, str):
         raise TypeError('register needs a name: write @attnzoo.register("my_block")')
     keys = [key.lower() for key in (name, *aliases)]
@@ -84,14 +94,20 @@ def names() -> list[str]:
 
 
 def info(name: str) -> BlockInfo:
-    """The properties of the block with this name or alias, in any letter case."""
+    """The properties of the block with this `name` or alias, in any letter case."""
     if name.lower() not in _blocks:
         raise unknown("attention block", name, _blocks)
     return _blocks[name.lower()]
 
 
 def build(name: str, dim: int, **options: Any) -> Any:
-    """A new block for maps with `dim` channels."""
+    """A new block.
+
+    Args:
+        name: One of `names()`, or an alias.
+        dim: The channels of its maps.
+        **options: The block's own, which `info(name).options` lists.
+    """
     entry = info(name)
     parameters = inspect.signature(entry.cls).parameters.values()
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
@@ -105,9 +121,12 @@ def build(name: str, dim: int, **options: Any) -> Any:
 
 
 def build_at(block: Spec, dim: int, **place: Any) -> Any:
-    """A block for one layer of a host, which offers `layer_index`, `level` and `num_heads`.
+    """A block for one layer of a host.
 
-    The block receives those that its signature names, and its explicit options win.
+    Args:
+        block: A name, or a mapping with `name` and options, which win over `place`.
+        dim: The channels of its maps.
+        **place: `layer_index`, `level` and `num_heads`. The block gets those that it names.
     """
     options = {"name": block} if isinstance(block, str) else dict(block)
     if "name" not in options:
@@ -118,9 +137,9 @@ def build_at(block: Spec, dim: int, **place: Any) -> Any:
 
 
 def spec(block: nn.Module) -> dict[str, Any]:
-    """The name and options with which `build` makes this block again."""
+    """The name and options with which `build` makes this `block` again."""
     entry = next((entry for entry in _blocks.values() if entry.cls is type(block)), None)
-    if entry and entry.cls.__module__.startswith("attnzoo."):
+    if entry and entry.cls in BUILT_IN:
         return {"name": entry.name} | {option: getattr(block, option) for option in entry.options}
     # Another author's attributes need not mirror their arguments, so those are remembered.
     if "_built_as" in vars(block):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .ops.precision import wide_dtype
-from .registry import SYMMETRIES, info, spec
+from .registry import BUILT_IN, SYMMETRIES, info, spec
 from .suggest import unknown
 
 
@@ -29,11 +29,12 @@ FLIPS = tuple(Transform(turns=turns, flip=True) for turns in (0, 2))
 
 
 def declared(block: nn.Module) -> frozenset[str]:
-    """The symmetries of a block with the options that it has.
+    """The symmetries of a `block` with the options that it has.
 
     They are its `symmetries` attribute if that holds names, or else what `register` was told.
     """
-    own = getattr(block, "symmetries", None)
+    # Ours have another name, which a subclass would inherit without the right to it.
+    own = getattr(block, "_symmetries" if type(block) in BUILT_IN else "symmetries", None)
     listed = isinstance(own, set | frozenset | list | tuple)
     if own is None or not listed or not all(isinstance(name, str) for name in own):
         return info(spec(block)["name"]).symmetries
@@ -59,7 +60,12 @@ def equivariance_error(
 ) -> float:
     """‖f(Tx) − T f(x)‖ / ‖f(x)‖, over the pixels at least `margin` from the border, moved or not.
 
-    `axes` are the height and the width: (2, 3) for a restorer, whose output may be enlarged.
+    Args:
+        function: A block or a restorer, whose output may be enlarged.
+        x: Its input.
+        transform: T.
+        margin: In the input's pixels.
+        axes: Those of the height and the width: (2, 3) for a restorer.
     """
     y = function(x)
     scale = y.shape[axes[0]] // x.shape[axes[0]]

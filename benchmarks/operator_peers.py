@@ -26,11 +26,12 @@ def natten(work, pass_):
     require("natten")
     import natten
 
-    from attnzoo.backends.natten import LEAST_HEAD_DIM, box_attention
+    from attnzoo.backends.natten import LEAST_HEAD_DIM, NATTEN
 
     size = power_of_two_heads(work.head_dim, LEAST_HEAD_DIM).padded
     qkv = [leaf(*work.shape[:4], size).requires_grad_(pass_ != "forward") for _ in range(3)]
-    if reason := box_attention.why_not(*qkv, work.bias_table(), work.box, 1.0, False):
+    why_not = NATTEN.kernels["box_attention"].why_not
+    if reason := why_not(*qkv, work.bias_table(), work.box, 1.0, False):
         pytest.skip(reason)
 
     def run(options):

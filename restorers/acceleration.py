@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from attnzoo.ops.dispatch import forced_backend
-from attnzoo.ops.linear import has_hooks
+from attnzoo.dispatch import forced_backend
+from attnzoo.fusion import has_hooks
 from restorers.cuda_graphs import EAGER_CALLS as EAGER_CALLS
 from restorers.cuda_graphs import Graphed, GraphStatus
 

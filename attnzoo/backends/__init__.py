@@ -1,1 +1,1 @@
-"""Fast paths for the operators. `dispatch` imports each on first use."""
+"""Kernels for the operators. Dispatch imports each backend on first use, and it registers them."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..ops.box import Box
 from ..ops.precision import wide_dtype
@@ -65,7 +65,6 @@ def box_operator(
     attend.register_fake(empty_results)
     gradients.register_fake(_gradients)
     attend.register_autograd(differentiate, setup_context=_remember)
-    register_flop_formula(getattr(torch.ops.attnzoo, f"{name}_attention"))(_flops)
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, _: bool
@@ -73,6 +72,8 @@ def box_operator(
         numbers = [box.window, int(box.sliding), box.shift, box.dilation]
         # The first call of any custom operator imports the compiler, which takes most of a second.
         followed = torch.is_grad_enabled() or why_not_eager(q, k, v, bias)
+        if followed and not torch.compiler.is_compiling():
+            _teach_flop_counters(name)
         out, lse = (attend if followed else directly)(q, k, v, bias, numbers, scale)
         return out, lse.permute(0, 2, 3, 1)
 
@@ -106,5 +107,12 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.constants = inputs[4:]
 
 
-def _flops(q: torch.Size, k: Any, v: Any, bias: Any, box: list[int], *_: Any, **__: Any) -> int:
-    return 4 * q.numel() * _box(box).keys_per_query(q[1], q[2])
+def _teach_flop_counters(name: str) -> None:
+    """A `FlopCounterMode` copies its formulas when it is made, which may be before this import."""
+    for mode in _get_current_dispatch_mode_stack():
+        if hasattr(mode, "counter") and hasattr(mode.counter, "flop_registry"):
+            mode.counter.flop_registry[getattr(torch.ops.attnzoo, f"{name}_attention")] = _flops
+
+
+def _flops(q: Tensor, k: Any, v: Any, bias: Any, box: list[int], *_: Any, **__: Any) -> int:
+    return 4 * q.numel() * _box(box).keys_per_query(q.shape[1], q.shape[2])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.padding import Padding
+from ..fusion.padding import Padding
 
 MAX_HEAD_DIM = 256
 MAX_UNFUSED_LOGITS = 2**28

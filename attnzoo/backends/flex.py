@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from ..dispatch import register_backend
 from ..ops.box import Box
-from ..ops.dispatch import FastPath
 from .external import many_shapes, power_of_two_heads, why_not_inputs, why_not_on_cpu
 from .flex_layout import Layout
 
@@ -18,6 +18,9 @@ LEAST_HEAD_DIM = 16
 
 def why_unavailable(device: torch.device) -> str | None:
     return None if device.type in ("cpu", "cuda") else f"it doesn't run on {device.type}"
+
+
+FLEX = register_backend("flex", why_unavailable)
 
 
 @cache
@@ -42,6 +45,11 @@ def _attend(inputs: list[Tensor], scale: float, **options: Any) -> Any:
     return heads.crop(out), aux.lse
 
 
+def _why_not(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *_: Any) -> str | None:
+    return why_not_inputs(q) or why_not_on_cpu(q, k, v, bias)
+
+
+@FLEX.kernel("box_attention", _why_not)
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -56,14 +64,7 @@ def _box_attention(
     return layout.restore(out), layout.restore(lse[..., None])[..., 0] if need_lse else None
 
 
+@FLEX.kernel("dense_attention", lambda q, k, v, _: _why_not(q, k, v))
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     out, _ = _attend([x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)], scale)
     return out.transpose(1, 2).reshape(q.shape)
-
-
-box_attention = FastPath(
-    _box_attention, lambda q, k, v, bias, *_: why_not_inputs(q) or why_not_on_cpu(q, k, v, bias)
-)
-dense_attention = FastPath(
-    _dense_attention, lambda q, k, v, _: why_not_inputs(q) or why_not_on_cpu(q, k, v)
-)

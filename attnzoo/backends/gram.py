@@ -46,10 +46,10 @@ def channel_operator(
             v, weights = ctx.saved_tensors
             return mix(dy, weights.mT), products(dy, v)[:, :, :-2]
 
-    def run(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, bias: Tensor | None) -> Tensor:
         sums = Products.apply(q, k)
         q_norms, k_norms = sums[:, :, -2:].clamp(min=EPSILON**2).sqrt().unbind(2)
         cosines = sums[:, :, :-2] / q_norms[..., None] / k_norms[:, :, None]
-        return Mix.apply(v, channel_weights(cosines, temperature, size))
+        return Mix.apply(v, channel_weights(cosines, temperature, bias))
 
     return run

@@ -4,8 +4,8 @@ import natten
 import torch
 from torch import Tensor
 
+from ..dispatch import register_backend
 from ..ops.box import Box
-from ..ops.dispatch import FastPath
 from .external import (
     many_shapes,
     needs_gradient,
@@ -23,6 +23,9 @@ def why_unavailable(device: torch.device) -> str | None:
     if device.type == "cuda" and not natten.HAS_LIBNATTEN:
         return "natten's compiled part (libnatten) is missing; see natten.org/install"
     return None
+
+
+NATTEN = register_backend("natten", why_unavailable)
 
 
 def _prepared(*inputs: Tensor) -> list[Tensor]:
@@ -59,6 +62,7 @@ def _why_not_box(
     return _why_not_dense(q, k, v, scale)
 
 
+@NATTEN.kernel("box_attention", _why_not_box)
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor]:
@@ -75,11 +79,8 @@ def _box_attention(
     return out[..., : q.shape[-1]], lse
 
 
+@NATTEN.kernel("dense_attention", _why_not_dense)
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     with many_shapes():
         out = natten.attention(*(x.flatten(1, 2) for x in _prepared(q, k, v)), scale=scale)
     return out[..., : q.shape[-1]].reshape(q.shape)
-
-
-box_attention = FastPath(_box_attention, _why_not_box)
-dense_attention = FastPath(_dense_attention, _why_not_dense)

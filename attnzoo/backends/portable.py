@@ -1,18 +1,21 @@
 """Torch's own operators only, with symbolic sizes and linear memory: for any device, and export."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..dispatch import register_backend, transformed
+from ..ops.attention import dense_attention
 from ..ops.box import Box
-from ..ops.dispatch import FastPath
 from ..ops.precision import no_autocast, wide_dtype
 from .tiling import Tiling
 
-
-def why_unavailable(device: torch.device) -> None:
-    return None
+PORTABLE = register_backend("portable")
 
 
+@PORTABLE.kernel("box_attention")
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -25,6 +28,44 @@ def _box_attention(
     return out, tiling.scatter(logits.logsumexp(-1, keepdim=True))[..., 0] if need_lse else None
 
 
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes on SDPA's result. SDPA has no second derivatives, so those are the definition's."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, scale: float, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.scale = scale
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return dout, None, None, None, None
+        # As views, so that one tensor given as both q and k gets each gradient once.
+        inputs = [x.view_as(x).requires_grad_() for x in ctx.saved_tensors]
+        out = dense_attention.__wrapped__(*inputs, ctx.scale)  # type: ignore[attr-defined]
+        return None, None, *torch.autograd.grad(out, inputs, dout, create_graph=True)
+
+
+def _why_not_dense(*_: Any) -> str | None:
+    return "SDPA lacks some of torch.func's derivatives" if transformed() else None
+
+
+@PORTABLE.kernel("dense_attention", _why_not_dense)
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    size = q.shape[-1]
+    heads_first = [x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)]
+    # SDPA's linear-memory kernels need dense heads, and on a GPU a multiple of 8 channels.
+    if q.is_cuda and size % 8:
+        heads_first = [F.pad(x, (0, -size % 8)) for x in heads_first]
+    queries, keys, values = (x if x.stride(-1) == 1 else x.contiguous() for x in heads_first)
+    out = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
+    out = out[..., :size].transpose(1, 2).reshape(q.shape)
+    if out.requires_grad and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        return _TwiceDifferentiable.apply(out, scale, q, k, v)
+    return out
+
+
 def _cell_weights(length: int, grid: int, like: Tensor) -> Tensor:
     """(grid, length): the share of each position in each cell's mean."""
     cell = torch.arange(grid, device=like.device)[:, None]
@@ -34,6 +75,7 @@ def _cell_weights(length: int, grid: int, like: Tensor) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
+@PORTABLE.kernel("average_pool")
 def _average_pool(x: Tensor, grid: int) -> Tensor:
     """As two products, because `adaptive_avg_pool2d` exports with its kernel size frozen."""
     wide = x.to(wide_dtype(x)).flatten(3)
@@ -41,7 +83,3 @@ def _average_pool(x: Tensor, grid: int) -> Tensor:
         columns = _cell_weights(x.shape[2], grid, wide) @ wide
         cells = _cell_weights(x.shape[1], grid, wide) @ columns.flatten(2)
     return cells.unflatten(2, (grid, *x.shape[3:])).to(x.dtype)
-
-
-box_attention = FastPath(_box_attention)
-average_pool = FastPath(_average_pool)

@@ -1,7 +1,1 @@
-"""No fast paths: every operator runs as its definition. Attention is then quadratic."""
-
-import torch
-
-
-def why_unavailable(device: torch.device) -> None:
-    return None
+"""No kernels and no fusions: every formula runs as written. Attention is then quadratic."""

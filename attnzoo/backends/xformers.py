@@ -5,25 +5,31 @@ import torch.nn.functional as F
 import xformers.ops
 from torch import Tensor
 
+from ..dispatch import register_backend
+from ..fusion.padding import Padding
 from ..ops.box import Box
-from ..ops.dispatch import FastPath
-from ..ops.padding import Padding
 from .external import why_not_inputs
 from .tiling import Tiling
 
 ALIGNMENT = 8  # of a head's channels, and of a row of the bias
+NEWEST_GPU = (9, 0)
 MAX_BATCH = 2**16 - 1  # its kernels put the batch on a grid's last axis
 
 
 def why_unavailable(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "xformers has attention only for a GPU"
+    if torch.cuda.get_device_capability(device) > NEWEST_GPU:
+        return "its kernels that take a bias need a GPU of compute capability 9.0 or less"
     if not hasattr(xformers.ops, "memory_efficient_attention"):
         return (
             f"xformers {xformers.__version__} keeps its attention in mslk, which is missing or "
             "is PyPI's empty placeholder; install mslk from PyTorch's index, or xformers 0.0.35"
         )
     return None
+
+
+XFORMERS = register_backend("xformers", why_unavailable)
 
 
 def _attend(inputs: list[Tensor], offsets: Tensor | None, scale: float) -> Tensor:
@@ -42,6 +48,7 @@ def _why_not_box(
     return why_not_inputs(q)
 
 
+@XFORMERS.kernel("box_attention", _why_not_box)
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, None]:
@@ -63,9 +70,6 @@ def _box_attention(
     return tiling.scatter(out), None
 
 
+@XFORMERS.kernel("dense_attention", lambda q, *_: why_not_inputs(q))
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return _attend([x.flatten(1, 2) for x in (q, k, v)], None, scale).reshape(q.shape)
-
-
-box_attention = FastPath(_box_attention, _why_not_box)
-dense_attention = FastPath(_dense_attention, lambda q, *_: why_not_inputs(q))

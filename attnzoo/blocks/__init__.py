@@ -1,7 +1,8 @@
 """The blocks. Importing this package registers them, in the order in which they are listed."""
 
 # isort: skip_file
-from .base import Attention, add_attention
+from ..registry import BUILT_IN, info, names
+from .base import Attention
 from .qkv import QKVAttention
 from .global_ import GlobalAttention
 from .window import WindowAttention
@@ -12,6 +13,8 @@ from .tea import TEAttention
 from .channel import ChannelAttention
 from .group import GroupAttention
 from .group_layers import GroupLayer, LiftingLayer
+
+BUILT_IN.update(info(name).cls for name in names())
 
 __all__ = [
     "AdaptiveAttention",
@@ -26,5 +29,4 @@ __all__ = [
     "SlidingAttention",
     "TEAttention",
     "WindowAttention",
-    "add_attention",
 ]

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.resample import resample_pair
+from ..dispatch.fusable import fusable
+from ..ops import resample
 from ..registry import register
 from .base import positive
 from .sliding import TEAFORMER, SlidingAttention
@@ -18,8 +19,9 @@ class Offsets(nn.Module):
         self.key = nn.Parameter(torch.zeros(dim, 1, kernel_size, kernel_size))
         self.value = nn.Parameter(torch.zeros(dim, 1, kernel_size, kernel_size))
 
+    @fusable
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return resample_pair(k, v, self.key, self.value, self.radius)
+        return resample(k, self.key, self.radius), resample(v, self.value, self.radius)
 
     def macs(self, height: int, width: int) -> int:
         return height * width * (self.key.numel() + self.value.numel())
@@ -33,9 +35,12 @@ class Offsets(nn.Module):
     symmetries={"translation"},
 )
 class AdaptiveAttention(SlidingAttention):
-    """Sliding attention over keys and values moved by learned offsets (TEAFormer, eq. 5)."""
+    """Sliding attention over keys and values moved by learned offsets (TEAFormer, eq. 5).
 
-    pads_heads = True
+    Args:
+        dim, num_heads, window_size, dilation, rel_pos_bias: As for `SlidingAttention`.
+        offset_kernel: The side of the depthwise convolution that predicts the offsets.
+    """
 
     def __init__(
         self,
@@ -57,8 +62,12 @@ class AdaptiveAttention(SlidingAttention):
         self.offset_kernel = offset_kernel
         self.offsets = Offsets(dim, offset_kernel, window_size)
 
+    @property
+    def _symmetries(self) -> frozenset[str]:
+        return frozenset({"translation"})
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return super().attend(q, *self.offsets(k, v))
 
-    def macs(self, height: int, width: int) -> int:
-        return super().macs(height, width) + self.offsets.macs(height, width)
+    def _macs(self, height: int, width: int) -> int:
+        return super()._macs(height, width) + self.offsets.macs(height, width)

@@ -1,21 +1,20 @@
 """The contract that every block keeps."""
 
-from collections.abc import Callable
-from functools import wraps
-from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..counting import traced_block_macs
-from ..ops.linear import has_hooks
-from ..ops.padding import Padding
+from ..registry import BUILT_IN
 
 
 class Attention(nn.Module):
     """Base class for blocks. Write `forward` for (B, H, W, C) maps.
 
-    It then checks its input, and also takes tokens: `block(tokens, size=(height, width))`.
+    A call then checks its input, and also takes tokens: `block(tokens, size=(height, width))`.
+
+    Args:
+        dim: The channels, C. If it is left out, `build` sets it.
     """
 
     multiple: int = 1
@@ -25,41 +24,18 @@ class Attention(nn.Module):
 
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
-        if dim is not None:  # or else `build` sets it
+        if dim is not None:
             self.dim = positive("dim", dim)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "forward" in vars(cls):
-            cls.forward = _with_contract(cls.forward)  # type: ignore[method-assign]
-        # The count of one of our blocks would miss whatever a subclass adds.
-        if "macs" not in vars(cls) and cls.macs.__module__.startswith("attnzoo."):
-            cls.macs = Attention.macs  # type: ignore[method-assign]
-        # Nor need a subclass keep its symmetries: it has those that it declares itself.
-        owner = next((base for base in cls.__mro__ if "symmetries" in vars(base)), cls)
-        if owner is not cls and owner.__module__.startswith("attnzoo."):
-            cls.symmetries = None  # type: ignore[attr-defined]
-
-    def macs(self, height: int, width: int) -> int:
-        """Multiply-accumulates for one map. Unless a block declares them, they are traced."""
-        return traced_block_macs(self, self.dim, height, width)
-
-    def fused_residual(self, x: Tensor, norm: nn.Module) -> Tensor | None:
-        """What `add_attention` returns, if this block has a faster way to it."""
-        return None
-
-
-def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @wraps(forward)
-    def checked(self: Attention, x: Tensor, *args: Any, size: Any = None, **kwargs: Any) -> Tensor:
+    def __call__(self, x: Tensor, *args: Any, size: Any = None, **kwargs: Any) -> Any:
         dim = getattr(self, "dim", x.shape[-1])
         if x.ndim == 3 and size is None and args and isinstance(args[0], tuple | list):
             size, args = args[0], args[1:]
         if x.ndim == 3 and size is not None and x.shape[1:] == (size[0] * size[1], dim):
-            return forward(self, x.unflatten(1, size), *args, **kwargs).flatten(1, 2)
+            return super().__call__(x.unflatten(1, size), *args, **kwargs).flatten(1, 2)
         sized = size is None or tuple(size) == tuple(x.shape[1:3])
         if x.ndim == 4 and x.shape[3] == dim and sized:
-            return forward(self, x, *args, **kwargs)
+            return super().__call__(x, *args, **kwargs)
         message = (
             f"{type(self).__name__} expects (B, H, W, {dim}), or (B, H*W, {dim}) with "
             f"size=(H, W), but got {tuple(x.shape)}" + (f" with size={size}" if size else "")
@@ -68,29 +44,15 @@ def _with_contract(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
             message += ". For a (B, C, H, W) tensor, pass x.permute(0, 2, 3, 1)"
         raise ValueError(message)
 
-    # torch.compile counts recompilations for each code object, so classes must not share one.
-    function = cast(FunctionType, checked)
-    function.__code__ = function.__code__.replace(co_qualname=forward.__qualname__)
-    return checked
+    def macs(self, height: int, width: int) -> int:
+        """Multiply-accumulates for one map of this size. Unless declared, they are traced."""
+        # Our count would miss what a subclass adds, unless that is itself adding to it.
+        if type(self) in BUILT_IN or type(self).macs is not Attention.macs:
+            return self._macs(height, width)
+        return traced_block_macs(self, self.dim, height, width)
 
-
-def add_attention(x: Tensor, norm: nn.Module, block: nn.Module, dim: int) -> Tensor:
-    """x + block(norm(x)), for any block. `x` may carry zero channels after its `dim` real ones."""
-    if isinstance(block, Attention) and not has_hooks(block):
-        fused = block.fused_residual(x, norm)
-        if fused is not None:
-            return fused
-    padding = Padding(dim, x.shape[-1])
-    real = norm(padding.crop(x))
-    y = block(real)
-    if not isinstance(y, Tensor):
-        raise ValueError(f"{type(block).__name__} must return one tensor, not a {type(y).__name__}")
-    if y.shape != real.shape:
-        raise ValueError(
-            f"{type(block).__name__} must keep the shape (B, H, W, C), but turned "
-            f"{tuple(real.shape)} into {tuple(y.shape)}"
-        )
-    return x + padding.pad(y).to(x.dtype)
+    def _macs(self, height: int, width: int) -> int:
+        return traced_block_macs(self, self.dim, height, width)
 
 
 def positive(name: str, value: int) -> int:

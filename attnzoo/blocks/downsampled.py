@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..dispatch.fusable import fusable
 from ..ops.exact_pooling import polyphase_pool, slot_pool
 from ..ops.pooling import downsampled_attention, pooled_attention
 from ..registry import SYMMETRIES, register
@@ -18,6 +19,7 @@ class Polyphase(nn.Module):
         self.dim, self.grid = dim, grid
         self.score = nn.Parameter(torch.randn(1, dim) * dim**-0.5)
 
+    @fusable
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return polyphase_pool(k, v, self.score, self.grid)
 
@@ -30,9 +32,10 @@ class Slots(nn.Module):
 
     def __init__(self, dim: int, grid: int) -> None:
         super().__init__()
-        self.grid = grid
+        self.dim, self.grid = dim, grid
         self.slots = nn.Parameter(torch.randn(grid**2, dim) * dim**-0.5)
 
+    @fusable
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return slot_pool(k, v, self.slots, self.grid)
 
@@ -48,7 +51,7 @@ POOL_SYMMETRIES = {
 
 
 def learned_pooling(pool: str, dim: int, grid: int) -> Polyphase | Slots | None:
-    """None for `avg`, which has no weights, and which the kernels fuse with the attention."""
+    """None for `avg`, which has no weights."""
     if pool not in tuple(POOL_SYMMETRIES):
         raise unknown("pool", pool, POOL_SYMMETRIES)
     if pool == "avg":
@@ -64,9 +67,13 @@ def learned_pooling(pool: str, dim: int, grid: int) -> Polyphase | Slots | None:
     symmetries=POOL_SYMMETRIES["avg"],
 )
 class DownsampledAttention(QKVAttention):
-    """Every query attends to a small grid of pooled keys and values (TEAFormer, eq. 6)."""
+    """Every query attends to a small grid of pooled keys and values (TEAFormer, eq. 6).
 
-    pads_heads = True
+    Args:
+        dim, num_heads: As for `QKVAttention`.
+        grid: The grid's side.
+        pool: "avg", or "polyphase" or "slots", which commute with shifts.
+    """
 
     def __init__(
         self, dim: int, *, num_heads: int | None = None, grid: int = 4, pool: str = "avg"
@@ -76,15 +83,15 @@ class DownsampledAttention(QKVAttention):
         self.pooling = learned_pooling(pool, dim, grid)
 
     @property
-    def symmetries(self) -> frozenset[str]:
+    def _symmetries(self) -> frozenset[str]:
         return POOL_SYMMETRIES[self.pool]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.pooling is None:
             return downsampled_attention(q, k, v, self.scale, self.grid)
         keys, values = self.pooling(k, v)
-        return pooled_attention(q, keys, values, self.scale, None, None)
+        return pooled_attention(q, keys, values, self.scale)
 
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         pooling = 0 if self.pooling is None else self.pooling.macs(height, width)
         return self.macs_with(height, width, self.grid**2) + pooling

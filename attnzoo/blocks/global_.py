@@ -12,9 +12,12 @@ POSITIONS = ("sinusoid", "none")
 
 @register("global", aliases=("sa",), paper="Vaswani et al. 2017", complexity="O(N²)")
 class GlobalAttention(QKVAttention):
-    """Every query attends to every key, after a position encoding is added."""
+    """Every query attends to every key, after a position encoding is added.
 
-    pads_heads = True
+    Args:
+        dim, num_heads: As for `QKVAttention`.
+        position: "sinusoid" or "none".
+    """
 
     def __init__(
         self, dim: int, *, num_heads: int | None = None, position: str | None = "sinusoid"
@@ -25,7 +28,7 @@ class GlobalAttention(QKVAttention):
             raise unknown("position", self.position, POSITIONS)
 
     @property
-    def symmetries(self) -> frozenset[str]:
+    def _symmetries(self) -> frozenset[str]:
         return frozenset(SYMMETRIES if self.position == "none" else ())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,7 +37,7 @@ class GlobalAttention(QKVAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return full_attention(q, k, v, scale=self.scale)
 
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         return self.macs_with(height, width, height * width)
 
 

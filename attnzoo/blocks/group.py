@@ -13,7 +13,15 @@ from .qkv import QKVAttention
     symmetries=SYMMETRIES,
 )
 class GroupAttention(QKVAttention):
-    """Lifts the map to its turns and flips, attends across them, and averages (GE-ViT)."""
+    """Lifts the map to its turns and flips, attends across them, and averages (GE-ViT).
+
+    Args:
+        dim, num_heads: As for `QKVAttention`.
+        group: "d4" for rotations and flips, or "c4" for rotations alone.
+        window_size: The window's side, an odd number.
+        encoding: The position term: "gevit", or the earlier "gsa", which is not equivariant.
+        form: "tied", a bias table that the group moves, or the paper's "literal" form.
+    """
 
     def __init__(
         self,
@@ -41,16 +49,16 @@ class GroupAttention(QKVAttention):
         )
 
     @property
-    def symmetries(self) -> frozenset[str]:
+    def _symmetries(self) -> frozenset[str]:
         if self.encoding == "gsa":
             return frozenset({"translation"})
         return frozenset(SYMMETRIES if self.group == "d4" else {"translation", "rotation"})
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         lifted = self.lift(q, k, v, self.qkv).flatten(4)
-        pooled = lifted.mean(3) + self.across(lifted, self.norm).mean(3)
+        pooled = lifted.mean(3) + self.across(self.norm(lifted)).mean(3)
         return pooled.unflatten(3, q.shape[3:])
 
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         layers = self.lift.macs(height, width) + self.across.macs(height, width)
         return self.macs_with(height, width, 0) + layers

@@ -4,12 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..dispatch.fusable import fusable
 from ..ops.box import Box
 from ..ops.group import group_attention, lifting_attention, literal_attention
-from ..ops.linear import linear_add, norm_linear
 from ..ops.orientations import GROUPS, Orientations
-from ..ops.packing import unpack_qkv
-from ..ops.padding import Padding, aligned
 from ..suggest import unknown
 from .base import head_count, positive, switch
 from .qkv import swin_linear
@@ -88,7 +86,11 @@ def _slots(group: Orientations, encoding: str | None) -> Tensor:
 
 
 class LiftingLayer(nn.Module):
-    """(B, H, W, dim) to a lifted map: one sliding attention for each orientation."""
+    """(B, H, W, dim) to a lifted map: one sliding attention for each orientation.
+
+    Args:
+        dim, num_heads, group, window_size, form: As for `GroupAttention`.
+    """
 
     def __init__(
         self,
@@ -109,7 +111,7 @@ class LiftingLayer(nn.Module):
         if x.ndim != 4 or x.shape[3] != self.dim:
             raise ValueError(f"expected (B, H, W, {self.dim}), but got {tuple(x.shape)}")
         qkv = self.qkv(x).unflatten(3, (3, self.num_heads, self.dim // self.num_heads))
-        return self.proj(self.windows(*unpack_qkv(qkv), self.qkv).flatten(4))
+        return self.proj(self.windows(*qkv.unbind(3), self.qkv).flatten(4))
 
     def macs(self, height: int, width: int) -> int:
         projections = height * width * (3 + len(self.group)) * self.dim**2
@@ -117,7 +119,12 @@ class LiftingLayer(nn.Module):
 
 
 class GroupLayer(nn.Module):
-    """A lifted map to a lifted map. `project=False` leaves out the last projection."""
+    """A lifted map to a lifted map.
+
+    Args:
+        dim, num_heads, group, window_size, form, encoding: As for `GroupAttention`.
+        project: Whether the last projection is there.
+    """
 
     def __init__(
         self,
@@ -139,20 +146,16 @@ class GroupLayer(nn.Module):
         self.windows = OrientedWindows(dim, self.num_heads, group, window_size, form, encoding)
         self.group = self.windows.group
 
-    def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        """A `norm` is applied first, inside the projection's kernel."""
+    @fusable
+    def forward(self, x: Tensor) -> Tensor:
         count, size = len(self.group), self.dim // self.num_heads
         if x.shape[3:] != (count, self.dim):
             raise ValueError(
                 f"expected a lifted map, (B, H, W, {count}, {self.dim}), but got {tuple(x.shape)}"
             )
-        heads = Padding(size, size) if self.windows.literal else aligned(size, x)
-        qkv = norm_linear(x, norm, self.qkv, self.dim, heads)[0]
-        q, k, v = qkv.unflatten(4, (3, self.num_heads, heads.padded)).unbind(4)
+        q, k, v = self.qkv(x).unflatten(4, (3, self.num_heads, size)).unbind(4)
         out = self.windows(q, k, v, self.qkv).flatten(4)
-        if self.proj is None:
-            return heads.crop(out)
-        return linear_add(out, heads, False, self.proj, None)
+        return out if self.proj is None else self.proj(out)
 
     def macs(self, height: int, width: int) -> int:
         matrices = len(self.group) * (3 if self.proj is None else 4)

@@ -3,20 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.layer import Windows, attention_layer
-from ..ops.padding import Padding, aligned
+from ..dispatch.fusable import fusable
 from .base import Attention, head_count
 
 INIT_STD = 0.02
 
 
 class QKVAttention(Attention):
-    """Projects to q, k and v, calls `attend`, and projects back. Subclasses write `attend`."""
+    """Projects to q, k and v, calls `attend`, and projects back. Subclasses write `attend`.
 
-    pads_heads = False
-    """Set it in a class whose `attend` is right for heads that are padded with zero channels.
-
-    A GPU then runs heads of 30 as fast as heads of 32. It is not inherited.
+    Args:
+        dim: The channels.
+        num_heads: By default, the divisor of `dim` whose heads are nearest 32 wide.
     """
 
     def __init__(self, dim: int, *, num_heads: int | None = None) -> None:
@@ -27,29 +25,14 @@ class QKVAttention(Attention):
         self.qkv = swin_linear(dim, 3 * dim)
         self.proj = swin_linear(dim, dim)
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.pads_heads = vars(cls).get("pads_heads", False)
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All four tensors are (B, H, W, heads, head_dim)."""
         raise NotImplementedError
 
+    @fusable
     def forward(self, x: Tensor) -> Tensor:
-        return self._mix(x, None)
-
-    def fused_residual(self, x: Tensor, norm: nn.Module) -> Tensor | None:
-        return self._mix(x, norm) if type(self).forward is QKVAttention.forward else None
-
-    def _mix(self, x: Tensor, norm: nn.Module | None) -> Tensor:
-        size = self.head_dim
-        heads = aligned(size, x) if self.pads_heads else Padding(size, size)
-        layers, sizes = (norm, self.qkv, self.proj), (self.dim, self.num_heads, heads)
-        return attention_layer(x, *layers, *sizes, self.attend, self._as_plain_windows())
-
-    def _as_plain_windows(self) -> Windows | None:
-        """The window attention that `attend` is, if it is one."""
-        return None
+        q, k, v = self.qkv(x).unflatten(3, (3, self.num_heads, self.head_dim)).unbind(3)
+        return self.proj(self.attend(q, k, v).flatten(3))
 
     def macs_with(self, height: int, width: int, keys: int) -> int:
         """The MACs of both projections, and of attention to this many `keys` for each query."""

@@ -17,9 +17,16 @@ TEAFORMER = "Hu et al. 2025 (TEAFormer)"
     symmetries={"translation"},
 )
 class SlidingAttention(QKVAttention):
-    """Each query attends to the window centred on it (TEAFormer, eq. 3 and 4)."""
+    """Each query attends to the window centred on it (TEAFormer, eq. 3 and 4).
 
-    pads_heads = True
+    This is neighborhood attention.
+
+    Args:
+        dim, num_heads: As for `QKVAttention`.
+        window_size: The window's side, an odd number.
+        dilation: The step between its keys.
+        rel_pos_bias: Whether a table by offset is learned. "local" starts it favouring near keys.
+    """
 
     def __init__(
         self,
@@ -37,13 +44,13 @@ class SlidingAttention(QKVAttention):
         self.bias = relative_bias(rel_pos_bias, self.num_heads, window_size)
 
     @property
-    def symmetries(self) -> frozenset[str]:
+    def _symmetries(self) -> frozenset[str]:
         return frozenset({"translation"} if self.rel_pos_bias else SYMMETRIES)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         size, dilation = self.window_size, self.dilation
         return sliding_attention(q, k, v, size, dilation, self.bias, scale=self.scale)
 
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         keys = Box(self.window_size, True, 0, self.dilation).keys_per_query(height, width)
         return self.macs_with(height, width, keys)

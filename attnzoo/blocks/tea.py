@@ -12,9 +12,14 @@ from .sliding import TEAFORMER, SlidingAttention
 
 @register("tea", paper=TEAFORMER, complexity="O(N·(w² + grid²))")
 class TEAttention(SlidingAttention):
-    """Adaptive sliding plus downsampled attention, on shared q, k and v (TEAFormer, eq. 7)."""
+    """Adaptive sliding plus downsampled attention, on shared q, k and v (TEAFormer, eq. 7).
 
-    pads_heads = True
+    Args:
+        dim, num_heads, window_size, dilation, rel_pos_bias: As for `SlidingAttention`.
+        offset_kernel: As for `AdaptiveAttention`.
+        grid, pool: As for `DownsampledAttention`.
+        adaptive: Whether keys and values are resampled at learned offsets.
+    """
 
     def __init__(
         self,
@@ -44,8 +49,8 @@ class TEAttention(SlidingAttention):
         self.pooling = learned_pooling(pool, dim, grid)
 
     @property
-    def symmetries(self) -> frozenset[str]:
-        local = {"translation"} if self.adaptive else super().symmetries
+    def _symmetries(self) -> frozenset[str]:
+        local = {"translation"} if self.adaptive else super()._symmetries
         return POOL_SYMMETRIES[self.pool] & local
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -58,7 +63,7 @@ class TEAttention(SlidingAttention):
         box = Box(self.window_size, True, 0, self.dilation)
         return tea_attention(q, k, v, self.bias, box, self.scale, self.grid, self.alpha)
 
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         pooled = 2 * height * width * self.grid**2 * self.dim
         parts = (part for part in (self.offsets, self.pooling) if part is not None)
-        return super().macs(height, width) + pooled + sum(x.macs(height, width) for x in parts)
+        return super()._macs(height, width) + pooled + sum(x.macs(height, width) for x in parts)

@@ -2,7 +2,6 @@ from torch import Tensor
 
 from ..ops import window_attention
 from ..ops.box import Box
-from ..ops.layer import Windows
 from ..registry import register
 from .base import positive
 from .bias import relative_bias
@@ -11,9 +10,15 @@ from .qkv import QKVAttention
 
 @register("window", aliases=("wa", "swin"), paper="Liu et al. 2021 (Swin)", complexity="O(N·w²)")
 class WindowAttention(QKVAttention):
-    """Attention within fixed windows, which every second layer shifts by half (Swin)."""
+    """Attention within fixed windows, which every second layer shifts by half (Swin).
 
-    pads_heads = True
+    Args:
+        dim, num_heads: As for `QKVAttention`.
+        window_size: The window's side.
+        shift: Where the windows start. By default, half a window if `layer_index` is odd.
+        rel_pos_bias: Whether a table by offset is learned. "local" starts it favouring near keys.
+        layer_index: The layer's place in its group, which a restorer supplies.
+    """
 
     def __init__(
         self,
@@ -35,16 +40,6 @@ class WindowAttention(QKVAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return window_attention(q, k, v, self.window_size, self.shift, self.bias, scale=self.scale)
 
-    _own_attend = attend
-
-    def _as_plain_windows(self) -> Windows | None:
-        patched = type(self).attend is not type(self)._own_attend or "attend" in self.__dict__
-        if type(self) is not WindowAttention or patched or self.scale is None:
-            return None
-        box = Box(self.window_size, False, self.shift)
-        box.check()
-        return Windows(box, self.bias, self.scale)
-
-    def macs(self, height: int, width: int) -> int:
+    def _macs(self, height: int, width: int) -> int:
         keys = Box(self.window_size, False).keys_per_query(height, width)
         return self.macs_with(height, width, keys)

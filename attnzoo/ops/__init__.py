@@ -1,15 +1,13 @@
-"""Functions on tensors. Each is a plain definition, for which a backend may have a fast path."""
+"""Functions on tensors. Each is a plain definition, for which a backend may have a kernel."""
 
 from .attention import full_attention, sliding_attention, window_attention
 from .channel import channel_attention
-from .depthwise import depthwise_conv
 from .pooling import average_pool, pooled_attention
 from .resample import resample
 
 __all__ = [
     "average_pool",
     "channel_attention",
-    "depthwise_conv",
     "full_attention",
     "pooled_attention",
     "resample",

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..dispatch import operator
 from .box import Box
-from .dispatch import operator
 from .precision import compute_dtype, no_autocast, wide_dtype
 
 
@@ -22,10 +21,15 @@ def sliding_attention(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Each query attends to the window centred on it, pushed inside the map at a border.
+    """Neighborhood attention: each query sees the window centred on it, pushed inside at a border.
 
-    `bias` is (heads, 2w-1, 2w-1), indexed by query minus key. `scale` defaults to head_dim^-½.
-    With `return_lse`, the logits' log-sum-exp, (B, H, W, heads), comes second.
+    Args:
+        q, k, v: Each (B, H, W, heads, head_dim).
+        window_size: The window's side, an odd number w.
+        dilation: The step between its keys.
+        bias: (heads, 2w-1, 2w-1), added to the logits, and indexed by query minus key.
+        scale: What multiplies q·k; by default head_dim^-½.
+        return_lse: Also returns the logits' log-sum-exp, (B, H, W, heads).
     """
     return _attend(q, k, v, bias, Box(window_size, True, 0, dilation), scale, return_lse)
 
@@ -41,9 +45,13 @@ def window_attention(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Attention within Swin's windows, which start at `shift` and are cut off at the edges.
+    """Attention within Swin's windows, which are cut off at the map's edges.
 
-    The other arguments are as for `sliding_attention`.
+    Args:
+        q, k, v: Each (B, H, W, heads, head_dim).
+        window_size: The window's side.
+        shift: The row and column at which a window starts.
+        bias, scale, return_lse: As for `sliding_attention`.
     """
     return _attend(q, k, v, bias, Box(window_size, False, shift), scale, return_lse)
 
@@ -83,13 +91,13 @@ def _count(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *_: Any) -> tup
     return (v.clone(), v.sum(-1)), 2 * q.numel() * box.keys_per_query(q.shape[1], q.shape[2])
 
 
-@operator("attention", count=_count)
+@operator("attention", maps="q k v", count=_count)
 def box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Every query against every key, then a mask: quadratic in the pixels, and easy to check.
 
-    Returns the output and the log-sum-exp, which a fast path may leave out unless `need_lse`.
+    Returns the output and the log-sum-exp, which a kernel may leave out unless `need_lse`.
     """
     dtype, wide = q.dtype, wide_dtype(q)
     rows, row_index = _pairs(box, q.shape[1], q.device)
@@ -113,7 +121,13 @@ def _pairs(box: Box, length: int, device: torch.device) -> tuple[Tensor, Tensor]
 
 
 def full_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
-    """Every query attends to every key. The keys may lie on a map of another size."""
+    """Every query attends to every key.
+
+    Args:
+        q: (B, H, W, heads, head_dim).
+        k, v: The same, but their map may have another size.
+        scale: What multiplies q·k; by default head_dim^-½.
+    """
     q, k, v = _checked(q, k, v)
     return dense_attention(q, k, v, q.shape[-1] ** -0.5 if scale is None else float(scale))
 
@@ -122,13 +136,8 @@ def _count_dense(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, int]:
     return q.clone(), 2 * q.numel() * k.shape[1] * k.shape[2]
 
 
-@operator("attention", count=_count_dense)
+@operator("attention", maps="q k v", count=_count_dense)
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    size = q.shape[-1]
-    heads_first = [x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)]
-    # SDPA's linear-memory kernels need dense heads, and on a GPU a multiple of 8 channels.
-    if q.is_cuda and size % 8:
-        heads_first = [F.pad(x, (0, -size % 8)) for x in heads_first]
-    queries, keys, values = (x if x.stride(-1) == 1 else x.contiguous() for x in heads_first)
-    out = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
-    return out[..., :size].transpose(1, 2).reshape(q.shape)
+    logits = torch.einsum("bijhd,bklhd->bhijkl", q, k) * scale
+    weights = logits.flatten(-2).softmax(-1).view_as(logits)
+    return torch.einsum("bhijkl,bklhd->bijhd", weights, v)

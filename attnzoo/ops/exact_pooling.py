@@ -1,14 +1,12 @@
 """Pooling whose result stays the same when the map is shifted, at any size.
 
-Both turn keys and values of (B, H, W, heads, head_dim) into (B, grid, grid, heads, head_dim). Their
-weights have a column for each real channel, so heads may be padded with zeros.
+Both turn keys and values of (B, H, W, heads, head_dim) into (B, grid, grid, heads, head_dim).
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .padding import Padding
 from .precision import no_autocast, wide_dtype
 
 
@@ -16,7 +14,7 @@ def slot_pool(k: Tensor, v: Tensor, weight: Tensor, grid: int) -> tuple[Tensor, 
     """Each row of `weight`, (grid², dim), scores the keys, and its softmax averages all tokens."""
     keys, values = (x.flatten(3).flatten(1, 2).to(wide_dtype(x)) for x in (k, v))
     with no_autocast(k):
-        shares = (_widened(weight, k) @ keys.mT).softmax(-1)
+        shares = (weight.to(keys.dtype) @ keys.mT).softmax(-1)
         pooled_k, pooled_v = ((shares @ x).unflatten(1, (grid, grid)) for x in (keys, values))
     return _as_heads(pooled_k, k), _as_heads(pooled_v, v)
 
@@ -29,7 +27,7 @@ def polyphase_pool(k: Tensor, v: Tensor, weight: Tensor, grid: int) -> tuple[Ten
     keys, values = (x.flatten(3).to(wide_dtype(x)) for x in (k, v))
     height, width = k.shape[1:3]
     with no_autocast(k):
-        scores = (keys.detach() @ _widened(weight, k).mT)[..., 0]
+        scores = (keys.detach() @ weight.to(keys.dtype).mT)[..., 0]
         places = torch.arange(height * width, device=k.device)
         start = (places == anchor(scores.detach())[:, None]).to(keys.dtype)
         if scores.requires_grad:
@@ -69,11 +67,6 @@ def _cell_weights(start: Tensor, grid: int) -> Tensor:
     after = torch.arange(length, device=start.device) + length + 1
     upper, lower = (running.index_select(1, (after - edge).flatten()) for edge in (first, end))
     return (upper - lower).unflatten(1, (grid, length)) / (end - first)
-
-
-def _widened(weight: Tensor, k: Tensor) -> Tensor:
-    heads, padded = k.shape[3:]
-    return Padding(weight.shape[1] // heads, padded).pad(weight.to(wide_dtype(k)))
 
 
 def _as_heads(pooled: Tensor, like: Tensor) -> Tensor:

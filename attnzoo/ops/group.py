@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..dispatch import operator, transformed
 from .attention import sliding_attention
 from .box import Box
-from .dispatch import operator, transformed
 from .precision import no_autocast, wide_dtype
 
 # The literal form takes its queries in pieces of about this many logits and gathered keys. Their
@@ -26,7 +26,7 @@ def lifting_attention(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: fl
     return torch.stack([sliding_attention(q, k, v, window, 1, x, scale=scale) for x in biases], 3)
 
 
-@operator("fusion")
+@operator("fused attention", maps="q k v")
 def group_attention(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: float) -> Tensor:
     """Each lifted query attends to every orientation of the pixels in its window.
 

@@ -1,4 +1,4 @@
-"""The one norm that torch lacks. It is here so that kernels can absorb it."""
+"""The one norm that torch lacks."""
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,10 @@ class BiasFreeNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.to(wide_dtype(x))
-        variance = (wide - wide.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
-        return (wide * (variance + self.eps).rsqrt() * self.weight).to(x.dtype)
+        return bias_free_norm(x, self.weight, self.eps)
+
+
+def bias_free_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.to(wide_dtype(x))
+    variance = (wide - wide.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
+    return (wide * (variance + eps).rsqrt() * weight).to(x.dtype)

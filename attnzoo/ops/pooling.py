@@ -3,42 +3,53 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..dispatch import operator
 from .attention import box_attention, full_attention
 from .box import Box
-from .dispatch import operator
 from .precision import no_autocast
 
 
-@operator()
+@operator(maps="x")
 def average_pool(x: Tensor, grid: int) -> Tensor:
-    """(B, H, W, heads, head_dim) -> (B, grid, grid, heads, head_dim), by adaptive averaging."""
+    """Adaptive average pooling, which also exports for any size.
+
+    Args:
+        x: (B, H, W, heads, head_dim).
+        grid: The side of the result's map.
+    """
     pooled = F.adaptive_avg_pool2d(x.flatten(3).permute(0, 3, 1, 2), grid)
     return pooled.permute(0, 2, 3, 1).unflatten(3, x.shape[3:])
 
 
-@operator("fusion")
+@operator("fused attention", maps="q keys values local")
 def pooled_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
     scale: float,
-    local: Tensor | None,
-    alpha: Tensor | None,
+    local: Tensor | None = None,
+    alpha: Tensor | None = None,
 ) -> Tensor:
-    """Attention to a few keys. Given `local`, returns alpha[0]·local + alpha[1]·attention."""
+    """Attention to a few keys, alone or blended with another result.
+
+    Args:
+        q, keys, values, scale: As for `full_attention`.
+        local: Another result, of q's shape.
+        alpha: Two weights, for alpha[0]·local + alpha[1]·attention.
+    """
     out = full_attention(q, keys, values, scale=scale)
     if local is None or alpha is None:
         return out
     return alpha[0] * local + alpha[1] * out
 
 
-@operator("fusion")
+@operator("fused attention", maps="q k v")
 def downsampled_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, grid: int) -> Tensor:
     """Attention to the means of k and v over a `grid` × `grid` of cells."""
-    return pooled_attention(q, average_pool(k, grid), average_pool(v, grid), scale, None, None)
+    return pooled_attention(q, average_pool(k, grid), average_pool(v, grid), scale)
 
 
-@operator("fusion")
+@operator("fused attention", maps="q k v")
 def tea_attention(
     q: Tensor,
     k: Tensor,

@@ -4,14 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dispatch import operator
 from .precision import no_autocast, wide_dtype
 
 
 def predict_offsets(x: Tensor, weight: Tensor, radius: int) -> Tensor:
     """(dy, dx) in pixels for each pixel of `x`, as (B, H, W, 2), within ±`radius`."""
     dim, wide = weight.shape[0], wide_dtype(x)
-    features = x[..., : dim // x.shape[3]].flatten(3).permute(0, 3, 1, 2).to(wide)
+    features = x.flatten(3).permute(0, 3, 1, 2).to(wide)
     with no_autocast(x):
         mixed = F.conv2d(features, weight.to(wide), padding=weight.shape[-1] // 2, groups=dim)
     halves = mixed.permute(0, 2, 3, 1).split([dim // 2, dim - dim // 2], -1)
@@ -19,12 +18,13 @@ def predict_offsets(x: Tensor, weight: Tensor, radius: int) -> Tensor:
     return radius * torch.tanh(raw / radius)
 
 
-@operator()
 def resample(x: Tensor, weight: Tensor, radius: int) -> Tensor:
     """Samples `x` bilinearly at its predicted offsets, clamped at the border.
 
-    `x` is (B, H, W, heads, head_dim) and `weight` a depthwise kernel, (dim, 1, k, k). Heads wider
-    than dim / heads are padded with zeros, which take no part in the offsets.
+    Args:
+        x: (B, H, W, heads, head_dim).
+        weight: The depthwise kernel that predicts them, (heads · head_dim, 1, k, k).
+        radius: The largest offset, in pixels.
     """
     batch, height, width = x.shape[:3]
     offsets = predict_offsets(x, weight, radius)
@@ -44,9 +44,7 @@ def resample(x: Tensor, weight: Tensor, radius: int) -> Tensor:
     return (upper + (lower - upper) * down).to(x.dtype)
 
 
-@operator()
-def resample_pair(
-    k: Tensor, v: Tensor, k_weight: Tensor, v_weight: Tensor, radius: int
-) -> tuple[Tensor, Tensor]:
-    """`resample` for keys and values, each with its own weight."""
-    return resample(k, k_weight, radius), resample(v, v_weight, radius)
+def smooth_pixels(x: Tensor, weight: Tensor, radius: int) -> Tensor:
+    """Where no offset is near a whole number, at which the gradient of `resample` jumps."""
+    offsets = predict_offsets(x, weight, radius)
+    return ((offsets - offsets.round()).abs() > 0.03).all(3)

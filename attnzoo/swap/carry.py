@@ -5,17 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..blocks import ChannelAttention, QKVAttention
-from ..registry import info
+from ..registry import BUILT_IN, info
 from .adapter import HostAttention
 from .report import LayerReport
 
 UNATTENDED = 8.0
 """How far a new offset starts below its head's lowest bias: a 3000th of that one's weight."""
 SHARED_NAMES = ("qkv", "proj", "bias")
-
-
-def is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("attnzoo.")
 
 
 @torch.no_grad()
@@ -50,7 +46,7 @@ def _objection(name: str, host: HostAttention, block: nn.Module) -> str:
     old, new = info(host.kind).cls, type(block)
     if issubclass(old, ChannelAttention) != issubclass(new, ChannelAttention):
         return "only one of the two attends between channels"
-    related = issubclass(new, old) or (is_ours(old) and is_ours(new))
+    related = issubclass(new, old) or {old, new} <= BUILT_IN
     if not related and name.partition(".")[0] not in SHARED_NAMES:
         return "the host's may mean something else"
     return ""

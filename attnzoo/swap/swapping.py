@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..blocks import add_attention
 from ..blocks.base import positive
-from ..registry import build_at, info, spec
+from ..fusion import residual
+from ..registry import BUILT_IN, build_at, info, spec
 from ..suggest import unknown
 from .adapter import Adapter
-from .carry import carry, is_ours
+from .carry import carry
 from .hosts import ADAPTERS
 from .report import LayerReport, SwapReport
 
@@ -141,11 +141,11 @@ def _plan(
     report = LayerReport(adapter.name, spec(block), exact)
     carry(host, block, report)
     if not like.is_meta:
-        if not is_ours(type(block)):
+        if type(block) not in BUILT_IN:
             with torch.no_grad():
                 side = 8 * getattr(block, "multiple", 1)
                 sample = like.new_zeros(1, side, side, host.dim)
-                add_attention(sample, nn.Identity(), block.eval(), host.dim)
+                residual(sample, nn.Identity(), block.eval(), host.dim)
         if exact and not adapter.reproduces(block):
             return f"it is built like {name}, but gave another result on a trial input"
     return block.train(adapter.layer.training), report

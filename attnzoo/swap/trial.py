@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.dispatch import use_backend
+from ..dispatch import use_backend
 from .adapter import Adapter
 
 Call = Callable[[Any, Tensor], Tensor]

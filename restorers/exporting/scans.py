@@ -16,9 +16,9 @@ from onnxscript.values import Opset
 from torch import Tensor
 
 from attnzoo.backends.tiling import tiled_axis
+from attnzoo.dispatch import Kernel, use_kernels
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import EPSILON, channel_weights
-from attnzoo.ops.dispatch import FastPath, use_paths
 
 OPSET = op.version
 QUERIES_AT_ONCE = 64
@@ -138,10 +138,10 @@ def attention_as_scans() -> AbstractContextManager[Any]:
         both = _TILED_WITH_LSE(*inputs)
         return both[..., :-1], both[..., -1]
 
-    return use_paths(
-        box_attention=FastPath(box_attention),
-        dense_attention=FastPath(_dense_attention, _why_not_dense),
-        channel_attention=FastPath(_channel_attention),
+    return use_kernels(
+        box_attention=Kernel(box_attention),
+        dense_attention=Kernel(_dense_attention, _why_not_dense),
+        channel_attention=Kernel(_channel_attention),
     )
 
 
@@ -150,12 +150,12 @@ def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return _CHUNKED(*heads_first).transpose(1, 2).unflatten(1, q.shape[1:3])
 
 
-def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> Tensor:
+def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, bias: Any) -> Tensor:
     """Sums each row first: ONNX Runtime's one running sum over a large map loses digits."""
     products = (q.permute(0, 1, 3, 4, 2) @ k.transpose(2, 3)).sum(1)
     q_length, k_length = (x.square().sum(2).sum(1).sqrt().clamp(min=EPSILON) for x in (q, k))
     cosines = products / q_length[..., None] / k_length[:, :, None]
-    return torch.einsum("bhij,byxhj->byxhi", channel_weights(cosines, temperature, size), v)
+    return torch.einsum("bhij,byxhj->byxhi", channel_weights(cosines, temperature, bias), v)
 
 
 def _why_not_dense(q: Tensor, k: Tensor, *_: Any) -> str | None:

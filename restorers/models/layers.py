@@ -1,50 +1,51 @@
-"""The parts that restorers share. Maps are (B, H, W, C), and may carry zero channels after C."""
+"""The parts that restorers share. Maps are (B, H, W, C)."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import attnzoo
-from attnzoo.blocks import add_attention
+from attnzoo import fusion
 from attnzoo.blocks.base import positive
 from attnzoo.blocks.qkv import swin_linear
-from attnzoo.ops.depthwise import gated_mlp
-from attnzoo.ops.linear import mlp
 from attnzoo.ops.norm import BiasFreeNorm
-from attnzoo.ops.padding import aligned
 from attnzoo.registry import Spec
 from attnzoo.seeding import seeded
 
 
 class MLP(nn.Module):
-    """x + fc2(gelu(fc1(norm(x))))"""
-
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
-        self.dim, self.hidden = dim, hidden
         self.fc1, self.fc2 = swin_linear(dim, hidden), swin_linear(hidden, dim)
 
-    def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
-        return mlp(x, norm, self.fc1, self.fc2, self.dim, aligned(self.hidden, x))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)))
 
 
 class GatedFeedForward(nn.Module):
-    """Restormer's GDFN, with its norm and residual: half of the hidden channels gate the rest."""
+    """Restormer's GDFN: half of the hidden channels gate the rest."""
 
     def __init__(self, dim: int, hidden: int, bias: bool = True) -> None:
         super().__init__()
-        self.dim, self.hidden = dim, hidden
         self.fc1 = nn.Linear(dim, 2 * hidden, bias=bias)
         self.depthwise = nn.Conv2d(
             2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden, bias=bias
         )
         self.fc2 = nn.Linear(hidden, dim, bias=bias)
 
-    def forward(self, x: Tensor, norm: nn.Module) -> Tensor:
-        padding = aligned(self.hidden, x)
-        return gated_mlp(x, norm, self.fc1, self.depthwise, self.fc2, self.dim, padding)
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.depthwise(self.fc1(x).permute(0, 3, 1, 2)).chunk(2, 1)
+        return self.fc2((F.gelu(gate) * value).permute(0, 2, 3, 1))
+
+
+fusion.register(MLP.forward, lambda mlp, x, norm: fusion.mlp(x, norm, mlp.fc1, mlp.fc2))
+fusion.register(
+    GatedFeedForward.forward,
+    lambda mlp, x, norm: fusion.gated_mlp(x, norm, mlp.fc1, mlp.depthwise, mlp.fc2),
+)
 
 
 class Layer(nn.Module):
@@ -76,7 +77,11 @@ class Layer(nn.Module):
         return self.checkpoint(self._residuals, x) if self.checkpoint else self._residuals(x)
 
     def _residuals(self, x: Tensor) -> Tensor:
-        return self.feed_forward(add_attention(x, self.norm1, self.attn, self.dim), self.norm2)
+        if fusion.fusing():
+            x = fusion.residual(x, self.norm1, self.attn, self.dim)
+            return fusion.residual(x, self.norm2, self.feed_forward, self.dim)
+        x = x + self.attn(self.norm1(x))
+        return x + self.feed_forward(self.norm2(x))
 
 
 def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive, switch
-from attnzoo.ops.conv import Output, convolve
+from attnzoo.fusion import convolve
 from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
@@ -78,17 +78,17 @@ class Restormer(Restorer):
 
     def restore(self, image: Tensor) -> Tensor:
         pixels = image.permute(0, 2, 3, 1).contiguous()
-        x = convolve(pixels, self.first, Output(unrounded=True)).to(compute_dtype(image))
+        x = convolve(pixels, self.first, exact=True).to(compute_dtype(image))
         shallow = None if self.skip is None else self.skip(x)
         x = self.encoders[0](x)
         skips = []
         for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
             skips.append(x)
-            x = encoder(_pixel_unshuffle(convolve(x, down, Output())))
+            x = encoder(_pixel_unshuffle(convolve(x, down)))
         for up, merge, decoder in zip(self.ups, self.merges, self.decoders, strict=True):
-            x = decoder(merge(torch.cat([convolve(x, up, Output(shuffle=2)), skips.pop()], -1)))
+            x = decoder(merge(torch.cat([convolve(x, up, shuffle=2), skips.pop()], -1)))
         x = self.refinement(x) if shallow is None else self.refinement(x) + shallow
-        result = convolve(x, self.last, Output(unrounded=True)).permute(0, 3, 1, 2)
+        result = convolve(x, self.last, exact=True).permute(0, 3, 1, 2)
         return image + result if shallow is None else result
 
 

@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive, switch
-from attnzoo.ops.conv import Output, convolve
-from attnzoo.ops.linear import layer_norm
-from attnzoo.ops.padding import aligned
-from attnzoo.ops.precision import compute_dtype
+from attnzoo.fusion import convolve, normalize, stream
 from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 
@@ -33,15 +30,16 @@ class Bottleneck(nn.Module):
         self.first, self.middle = conv3x3(dim, narrow), nn.Conv2d(narrow, narrow, 1)
         self.last = conv3x3(narrow, dim)
 
-    def forward(self, x: Tensor, output: Output) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         for conv in (self.first, self.middle):
-            x = F.leaky_relu(convolve(x, conv, Output()), 0.2)
-        return convolve(x, self.last, output)
+            x = F.leaky_relu(convolve(x, conv), 0.2)
+        return convolve(x, self.last, residual=residual)
 
 
 def _close_residual(x: Tensor, conv: nn.Module, residual: Tensor) -> Tensor:
-    output = Output(residual.shape[-1], residual=residual)
-    return conv(x, output) if isinstance(conv, Bottleneck) else convolve(x, conv, output)
+    if isinstance(conv, Bottleneck):
+        return conv(x, residual)
+    return convolve(x, conv, residual=residual)
 
 
 class Group(nn.Module):
@@ -65,7 +63,7 @@ class DirectUpsampler(nn.Module):
         self.last = conv3x3(dim, channels * scale**2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self.last, Output(shuffle=self.scale, unrounded=True))
+        return convolve(x, self.last, shuffle=self.scale, exact=True)
 
 
 class ClassicalUpsampler(nn.Module):
@@ -81,10 +79,10 @@ class ClassicalUpsampler(nn.Module):
         self.last = conv3x3(FEATURES, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.leaky_relu(convolve(x, self.first, Output()))
+        x = F.leaky_relu(convolve(x, self.first))
         for conv, factor in zip(self.stages, self.factors, strict=True):
-            x = convolve(x, conv, Output(shuffle=factor))
-        return convolve(x, self.last, Output(unrounded=True))
+            x = convolve(x, conv, shuffle=factor)
+        return convolve(x, self.last, exact=True)
 
 
 class NearestUpsampler(nn.Module):
@@ -101,12 +99,12 @@ class NearestUpsampler(nn.Module):
         self.refine, self.last = conv3x3(FEATURES, FEATURES), conv3x3(FEATURES, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.leaky_relu(convolve(x, self.first, Output()))
+        x = F.leaky_relu(convolve(x, self.first))
         for conv in self.stages:
             x = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
-            x = F.leaky_relu(convolve(x, conv, Output()), 0.2)
-        x = F.leaky_relu(convolve(x, self.refine, Output()), 0.2)
-        return convolve(x, self.last, Output(unrounded=True))
+            x = F.leaky_relu(convolve(x, conv), 0.2)
+        x = F.leaky_relu(convolve(x, self.refine), 0.2)
+        return convolve(x, self.last, exact=True)
 
 
 UPSAMPLERS: dict[str, type[DirectUpsampler | ClassicalUpsampler | NearestUpsampler]] = {
@@ -188,14 +186,12 @@ class SwinIR(Restorer):
         return enlarged + restored.permute(0, 3, 1, 2)
 
     def _features(self, image: Tensor) -> Tensor:
-        width = aligned(self.dim, image).padded
         centred = (image.permute(0, 2, 3, 1) - self.mean).contiguous()
         if self.img_range != 1:
             centred = centred * self.img_range
-        shallow = convolve(centred, self.first, Output(width, unrounded=True))
-        shallow = shallow.to(compute_dtype(image))
-        deep = self.groups(layer_norm(shallow, self.first_norm, self.dim))
-        deep = layer_norm(deep, self.last_norm, self.dim)
+        shallow = stream(convolve(centred, self.first, exact=True))
+        deep = self.groups(normalize(shallow, self.first_norm, self.dim))
+        deep = normalize(deep, self.last_norm, self.dim)
         return _close_residual(deep, self.last, shallow)
 
 

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 import attnzoo
 import restorers
-from attnzoo.backends import triton as backend
+from attnzoo.backends.triton.backend import TRITON
 
 
 class Hopper:
@@ -67,7 +67,7 @@ def compile_only(kernel, *args, warmup, **options):
 
 triton.runtime.driver.set_active(Hopper())
 JITFunction.run = compile_only
-backend.why_unavailable = lambda device: None
+TRITON.why_unavailable, TRITON.checks = lambda device: None, None
 
 blocks = ["tea", "window", "downsampled"]
 nets = [

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 import attnzoo
 from attnzoo.backends.flex_layout import Layout
-from attnzoo.ops import dispatch, full_attention, sliding_attention, window_attention
+from attnzoo.dispatch import BACKENDS, registry
+from attnzoo.ops import full_attention, sliding_attention, window_attention
 from attnzoo.ops.attention import _pairs
 from attnzoo.ops.box import Box
 
@@ -271,7 +272,7 @@ def test_a_refusal_says_why(backend, box, sides, change, reason):
 
 def test_natten_without_its_compiled_part_is_not_offered_for_a_gpu(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("natten"), "HAS_LIBNATTEN", False)
-    assert "compiled part" in dispatch._why_unavailable("natten", torch.device("cuda"))
+    assert "compiled part" in registry.why_unavailable("natten", torch.device("cuda"))
 
 
 @pytest.fixture
@@ -283,15 +284,26 @@ def xformers_stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "xformers.ops", package.ops)
     spec = importlib.util.find_spec("attnzoo.backends.xformers")
     backend = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(BACKENDS, "xformers", registry.Backend("xformers"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     spec.loader.exec_module(backend)
-    monkeypatch.setattr(dispatch.backends, "xformers", backend, raising=False)
-    monkeypatch.setitem(dispatch._import_errors, "xformers", None)
+    imports = registry._import_error
+    monkeypatch.setattr(
+        registry, "_import_error", lambda x: None if x == "xformers" else imports(x)
+    )
     return backend
 
 
 def test_xformers_without_mslk_is_not_offered(xformers_stand_in):
     assert "mslk" in xformers_stand_in.why_unavailable(torch.device("cuda"))
     assert "only for a GPU" in xformers_stand_in.why_unavailable(torch.device("cpu"))
+
+
+def test_xformers_is_not_offered_on_a_gpu_that_is_too_new(xformers_stand_in, monkeypatch):
+    xformers_stand_in.xformers.ops.memory_efficient_attention = None
+    assert registry.why_unavailable("xformers", torch.device("cuda")) is None
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (12, 0))
+    assert "9.0 or less" in registry.why_unavailable("xformers", torch.device("cuda"))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -303,7 +315,7 @@ def test_the_tiles_that_xformers_is_given(seed, xformers_stand_in, monkeypatch):
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2)
 
     xformers_stand_in.xformers.ops.memory_efficient_attention = memory_efficient_attention
-    monkeypatch.setattr(xformers_stand_in, "why_unavailable", lambda device: None)
+    monkeypatch.setattr(BACKENDS["xformers"], "why_unavailable", lambda device: None)
     monkeypatch.setattr(xformers_stand_in, "MAX_BATCH", 5)
     box, shape, biased, scale = draw("xformers", seed)
     assert_box_agrees("xformers", torch.device("cpu"), box, shape, torch.float32, biased, scale)

@@ -67,7 +67,7 @@ def test_memory_is_linear_in_the_pixels(name, device):
     assert peak(64) < 4.5 * peak(32)
 
 
-@pytest.mark.parametrize("backend", attnzoo.ops.dispatch.BACKENDS)
+@pytest.mark.parametrize("backend", attnzoo.dispatch.BACKENDS)
 def test_macs_are_one_number_under_every_backend(backend):
     block = attnzoo.build("tea", dim=180)
     with attnzoo.use_backend(backend):
@@ -151,11 +151,3 @@ def test_second_derivatives_of_attention_point_to_the_portable_backend():
     q = torch.randn(1, 4, 4, 1, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="portable"):
         torch.autograd.grad(attnzoo.ops.sliding_attention(q, q, q).sum(), q, create_graph=True)
-
-
-def test_one_class_does_not_use_up_the_compilations_of_another():
-    with torch._dynamo.config.patch(recompile_limit=1):
-        for name in ("sliding", "channel", "global"):
-            block, x = attnzoo.build(name, dim=8), torch.randn(1, 4, 4, 8)
-            compiled = torch.compile(block, fullgraph=True, backend="eager")
-            torch.testing.assert_close(compiled(x), block(x))

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import attnzoo
 from attnzoo import ops, use_backend
-from attnzoo.backends import cpu
 from attnzoo.backends.cpu import attention, attention_kernels, channel
-from attnzoo.ops.linear import mlp, norm_linear
-from attnzoo.ops.padding import Padding
+from attnzoo.backends.cpu.backend import CPU
+from attnzoo.fusion import Linear, Norm
+from attnzoo.fusion.operators import norm_linear, resample_pair
+from attnzoo.fusion.padding import Padding
 
 BLOCKS = ["window", "sliding", "tea", "channel", "global"]
 WHOLE = Padding(1, 1)
@@ -127,8 +128,8 @@ def test_offsets_beyond_32_bits(tmp_path):
 
     def results(x):
         x = x.detach().requires_grad_()
-        y = ops.sliding_attention(x, ops.resample(x, weight, 2), x, 3)
-        y = y + ops.channel_attention(x, x, x, torch.ones(2), 5) + ops.average_pool(x, 1)
+        y = ops.sliding_attention(x, *resample_pair(x, x, (weight, weight), 2, WHOLE), 3)
+        y = y + ops.channel_attention(x, x, x, torch.ones(2)) + ops.average_pool(x, 1)
         return y, *torch.autograd.grad(y, x, near)
 
     assert identical(results(far), results(near))
@@ -187,24 +188,17 @@ def test_compilation_autocast_and_empty_batches_still_work(name):
     assert step(block, x[:0])[0].shape == (0, 9, 11, 20)
 
 
-@torch.no_grad()
-def test_weights_are_read_at_every_call_and_hooks_are_called():
-    x, norm, fc1, fc2 = torch.randn(5, 8), nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
-    mlp(x, norm, fc1, fc2, 8, WHOLE)
-    fc1.weight.data.mul_(3)
-    expected = x + fc2(nn.GELU()(fc1(norm(x))))
-    torch.testing.assert_close(mlp(x, norm, fc1, fc2, 8, WHOLE), expected)
-    fc2.register_forward_hook(lambda module, args, y: y + 1)
-    torch.testing.assert_close(mlp(x, norm, fc1, fc2, 8, WHOLE), expected + 1)
-
-
 @pytest.mark.parametrize(
-    ("norm", "layer"),
-    [(None, nn.Linear(9, 4)), (nn.LayerNorm(9), nn.Linear(8, 4)), (None, nn.Linear(8, 4).double())],
+    ("norm", "weight"),
+    [
+        (None, torch.ones(4, 9)),
+        (Norm(torch.ones(9), None, 1e-5), torch.ones(4, 8)),
+        (None, torch.ones(4, 8).double()),
+    ],
 )
-def test_weights_that_do_not_fit_are_never_read(norm, layer):
-    args = torch.randn(5, 8), norm, layer, 8, WHOLE
-    assert cpu.norm_linear.why_not(*args)
+def test_weights_that_do_not_fit_are_never_read(norm, weight):
+    args = torch.randn(5, 8), norm, Linear(weight, None), WHOLE
+    assert CPU.kernels["norm_linear"].why_not(*args)
     with pytest.raises(RuntimeError):
         norm_linear(*args)
 

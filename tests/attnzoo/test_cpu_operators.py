@@ -1,4 +1,4 @@
-"""The CPU backend's fast paths against their definitions, at sizes that fit no vector or strip."""
+"""The CPU backend's kernels against their definitions, at sizes that fit no vector or strip."""
 
 import copy
 import random
@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 from attnzoo import ops, use_backend
-from attnzoo.backends import cpu
 from attnzoo.backends.cpu import rolling
+from attnzoo.backends.cpu.backend import CPU
 from attnzoo.blocks.window import WindowAttention
-from attnzoo.ops import depthwise, linear
+from attnzoo.dispatch.variants import leaves, mapped
+from attnzoo.fusion import READERS, Conv, Linear, operators
+from attnzoo.fusion.padding import Padding
 from attnzoo.ops.attention import dense_attention
 from attnzoo.ops.box import Box
 from attnzoo.ops.group import group_attention
 from attnzoo.ops.norm import BiasFreeNorm
-from attnzoo.ops.padding import Padding
 from attnzoo.ops.pooling import tea_attention
 
 WHOLE = Padding(1, 1)
@@ -33,6 +34,10 @@ def trained(module):
     return module
 
 
+def weights(module):
+    return READERS[type(module)](trained(module))
+
+
 def sliced(*shape):
     """One of three maps that lie side by side, as q, k and v do. The others are NaN."""
     packed = torch.full((*shape[:3], 3, *shape[3:]), torch.nan)
@@ -41,18 +46,25 @@ def sliced(*shape):
 
 
 def results(function, args):
-    """The output, and its gradient with respect to every tensor and parameter."""
-    args = [x.detach().requires_grad_() if isinstance(x, torch.Tensor) else x for x in args]
-    leaves = [x for x in args if isinstance(x, torch.Tensor)]
-    leaves += [p for x in args if isinstance(x, nn.Module) for p in x.parameters()]
-    out = function(*args)
-    out = out[0] if isinstance(out, tuple) else out
-    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
-    return [out, *torch.autograd.grad(out, [x for x in leaves if x.requires_grad], grad)]
+    """The outputs, and the gradient of every tensor that is not a frozen parameter."""
+
+    def leaf(x):
+        return x.detach().requires_grad_(x.requires_grad or not isinstance(x, nn.Parameter))
+
+    args = mapped(lambda x: leaf(x) if isinstance(x, torch.Tensor) else x, args)
+    inputs = [x for x in leaves(args) if isinstance(x, torch.Tensor) and x.requires_grad]
+    outputs, seeded = leaves(function(*args)), torch.Generator().manual_seed(1)
+    grads = [torch.randn(y.shape, generator=seeded).to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, grads)]
 
 
 def in_float64(args):
-    return [copy.deepcopy(x).double() if hasattr(x, "double") else x for x in args]
+    def widened(x):
+        if isinstance(x, nn.Parameter):
+            return nn.Parameter(x.double(), x.requires_grad)
+        return copy.deepcopy(x).double() if hasattr(x, "double") else x
+
+    return mapped(widened, tuple(args))
 
 
 def assert_matches(found, expected):
@@ -62,7 +74,7 @@ def assert_matches(found, expected):
 
 
 def check(operator, *args):
-    path = getattr(cpu, operator.__name__)
+    path = CPU.kernels[operator.__name__]
     assert path.why_not(*args) is None
     with use_backend("reference"):
         expected = results(operator, in_float64(args))
@@ -76,9 +88,9 @@ WIDTHS = [(3, 1, 5), (7, 16, 48), (97, 60, 180), (1000, 33, 17), (200, 130, 70)]
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("normalised", [True, False])
 def test_norm_linear(rows, inputs, outputs, bias, normalised):
-    norm = trained(nn.LayerNorm(inputs, eps=1e-2, bias=bias)) if normalised else None
-    layer = trained(nn.Linear(inputs, outputs, bias))
-    check(linear.norm_linear, torch.randn(2, rows, inputs) + 3, norm, layer, inputs, WHOLE)
+    norm = weights(nn.LayerNorm(inputs, eps=1e-2, bias=bias)) if normalised else None
+    layer = weights(nn.Linear(inputs, outputs, bias))
+    check(operators.norm_linear, torch.randn(2, rows, inputs) + 3, norm, layer, WHOLE)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), WIDTHS)
@@ -87,32 +99,32 @@ def test_norm_linear(rows, inputs, outputs, bias, normalised):
 def test_linear_add(rows, inputs, outputs, gelu, residual):
     x = torch.randn(outputs, rows).T if residual else None
     hidden = 3 * torch.randn(inputs, rows).T
-    check(linear.linear_add, hidden, WHOLE, gelu, trained(nn.Linear(inputs, outputs)), x)
+    check(operators.linear_add, hidden, WHOLE, gelu, weights(nn.Linear(inputs, outputs)), x)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), WIDTHS[1:])
 def test_norm_linear_with_a_norm_that_keeps_the_mean(rows, inputs, outputs):
-    layers = map(trained, (BiasFreeNorm(inputs), nn.Linear(inputs, outputs)))
-    check(linear.norm_linear, torch.randn(rows, inputs) + 3, *layers, inputs, WHOLE)
+    layers = map(weights, (BiasFreeNorm(inputs), nn.Linear(inputs, outputs)))
+    check(operators.norm_linear, torch.randn(rows, inputs) + 3, *layers, WHOLE)
 
 
 def test_frozen_weights_still_pass_gradients_on():
-    layer = trained(nn.Linear(20, 9)).requires_grad_(False)
-    check(linear.norm_linear, torch.randn(50, 20), trained(nn.LayerNorm(20)), layer, 20, WHOLE)
+    layer = weights(nn.Linear(20, 9).requires_grad_(False))
+    check(operators.norm_linear, torch.randn(50, 20), weights(nn.LayerNorm(20)), layer, WHOLE)
 
 
 @pytest.mark.parametrize(("rows", "dim", "hidden"), WIDTHS)
 @torch.no_grad()
 def test_mlp(rows, dim, hidden):
-    modules = map(trained, (nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)))
-    args = (torch.randn(rows, dim), *modules, dim, WHOLE)
-    assert cpu.mlp.why_not(*args) is None
-    assert_matches([cpu.mlp.run(*args)], [linear.mlp(*in_float64(args))])
+    modules = map(weights, (nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)))
+    args = (torch.randn(rows, dim), *modules, WHOLE)
+    assert CPU.kernels["mlp"].why_not(*args) is None
+    assert_matches([CPU.kernels["mlp"].run(*args)], [operators.mlp(*in_float64(args))])
 
 
 @pytest.mark.parametrize("seed", range(40))
 @torch.no_grad()
-def test_attention_layer(seed):
+def test_window_layer(seed):
     draw = random.Random(seed)
     window, heads = draw.choice([4, 5, 7, 8, 9, 16, 24]), draw.randint(1, 3)
     dim, shift = heads * draw.choice([1, 5, 10, 16, 33]), draw.randrange(window) * (seed % 2)
@@ -121,10 +133,11 @@ def test_attention_layer(seed):
         layer.bias = None if draw.random() < odds else layer.bias
     norm = trained(nn.LayerNorm(dim, eps=1e-2)) if seed % 3 else None
     x = torch.randn(2, dim, draw.randint(1, 35), draw.randint(1, 35)).permute(0, 2, 3, 1)
-    layers, padding = (norm, block.qkv, block.proj), Padding(dim // heads, dim // heads)
-    args = (x, *layers, dim, heads, padding, None, block._as_plain_windows())
-    assert cpu.attention_layer.why_not(*args) is None
-    found = cpu.attention_layer.run(*args)
+    layers = [layer and READERS[type(layer)](layer) for layer in (norm, block.qkv, block.proj)]
+    padding, box = Padding(dim // heads, dim // heads), Box(window, False, shift)
+    args = (x, *layers, heads, padding, block.bias, box, block.scale)
+    assert CPU.kernels["window_layer"].why_not(*args) is None
+    found = CPU.kernels["window_layer"].run(*args)
     x, norm, block = in_float64([x, norm, block])
     with use_backend("reference"):
         assert_matches([found], [x + block(norm(x)) if norm else block(x)])
@@ -160,9 +173,8 @@ def test_heads_need_not_fill_the_width():
 @torch.no_grad()
 def test_gelu_is_as_exact_as_float32_allows():
     x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([-1e30, 1e30])])[:, None]
-    identity = nn.Linear(1, 1, bias=False)
-    identity.weight.fill_(1)
-    found = cpu.linear_add.run(x, WHOLE, True, identity, None)
+    identity = Linear(torch.ones(1, 1), None)
+    found = CPU.kernels["linear_add"].run(x, WHOLE, True, identity, None)
     torch.testing.assert_close(found.double(), nn.GELU()(x.double()), rtol=3e-7, atol=3e-7)
 
 
@@ -175,7 +187,7 @@ MAPS = [(1, 1, 1, 1, 2), (2, 3, 7, 3, 10), (3, 41, 5, 2, 16), (1, 9, 23, 2, 45)]
 def test_depthwise_conv(shape, bias, gated):
     x = sliced(*shape).flatten(3)
     weight, bias = torch.randn(x.shape[3], 1, 3, 3) / 3, torch.randn(x.shape[3]) if bias else None
-    check(ops.depthwise_conv, x, weight, bias, WHOLE, gated)
+    check(operators.depthwise_conv, x, Conv(weight, bias, len(weight)), WHOLE, gated)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 2, 46, 7), (2, 67, 3, 16), (1, 33, 95, 20)])
@@ -185,20 +197,22 @@ def test_linear_depthwise_and_gated_mlp(shape, bias, monkeypatch):
     monkeypatch.setattr(rolling, "TASKS_PER_THREAD", 0)
     dim, hidden = shape[3], 2 * shape[3] + 1
     conv = nn.Conv2d(2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden, bias=bias)
-    fc1, fc2 = nn.Linear(dim, 2 * hidden, bias), nn.Linear(hidden, dim, bias)
-    first = (sliced(*shape), trained(nn.LayerNorm(dim, eps=1e-2)), fc1, conv)
+    layers = nn.Linear(dim, 2 * hidden, bias), conv, nn.Linear(hidden, dim, bias)
+    fc1, conv, fc2 = (READERS[type(layer)](layer) for layer in layers)
+    first = (sliced(*shape), weights(nn.LayerNorm(dim, eps=1e-2)), fc1, conv)
     for name, args in (("linear_depthwise", first), ("gated_mlp", (*first, fc2))):
-        path, args = getattr(cpu, name), (*args, dim, WHOLE)
+        path, args = CPU.kernels[name], (*args, WHOLE)
         assert path.why_not(*args) is None
-        assert_matches(path.run(*args), getattr(depthwise, name)(*in_float64(args)))
-        separate = getattr(depthwise, name).__wrapped__(*args)
+        assert_matches(path.run(*args), getattr(operators, name)(*in_float64(args)))
+        separate = getattr(operators, name).__wrapped__(*args)
         assert all(map(torch.equal, path.run(*args), separate))
 
 
 @pytest.mark.parametrize("shape", [*MAPS, (1, 6, 6, 3, 5), (1, 4, 4, 1, 1)])
 @pytest.mark.parametrize(("radius", "spread"), [(7, 0), (7, 0.3), (1, 1)])
 def test_resample(shape, radius, spread):
-    check(ops.resample, sliced(*shape), spread * torch.randn(shape[3] * shape[4], 1, 3, 3), radius)
+    kernels = tuple(spread * torch.randn(2, shape[3] * shape[4], 1, 3, 3))
+    check(operators.resample_pair, sliced(*shape), sliced(*shape), kernels, radius, WHOLE)
 
 
 @pytest.mark.parametrize("shape", MAPS)
@@ -223,15 +237,17 @@ def test_tea_attention(shape, window, dilation, grid):
     bias = torch.randn(shape[3], 2 * window - 1, 2 * window - 1) if grid > 1 else None
     box, alpha = Box(window, True, 0, dilation), torch.tensor([0.7, -0.4])
     args = (*(sliced(*shape) for _ in "qkv"), bias, box, 0.3, grid, alpha)
-    assert cpu.tea_attention.why_not(*args) is None
+    assert CPU.kernels["tea_attention"].why_not(*args) is None
     with use_backend("reference"):
-        assert_matches([cpu.tea_attention.run(*args)], [tea_attention(*in_float64(args))])
+        assert_matches(
+            [CPU.kernels["tea_attention"].run(*args)], [tea_attention(*in_float64(args))]
+        )
 
 
 @pytest.mark.parametrize("shape", MAPS)
 def test_channel_attention(shape):
     q, k, v = (sliced(*shape) for _ in "qkv")
-    check(ops.channel_attention, q, k, v, 3 * torch.randn(shape[3]), shape[4])
+    check(ops.channel_attention, q, k, v, 3 * torch.randn(shape[3]), None)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1, 2), (2, 3, 9, 2, 10), (1, 70, 4, 1, 17)])

@@ -10,10 +10,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # From the bottom up: a part imports only from the lines above its own.
 LAYERS = [
-    "attnzoo.suggest attnzoo.seeding",
-    "attnzoo.ops attnzoo.registry",
+    "attnzoo.suggest attnzoo.seeding attnzoo.memory",
+    "attnzoo.dispatch attnzoo.registry",
+    "attnzoo.ops",
     "attnzoo.counting attnzoo.symmetry",
     "attnzoo.blocks",
+    "attnzoo.fusion",
+    "attnzoo.backends",
     "attnzoo.swap attnzoo.testing",
     "restorers.files restorers.terminal restorers.devices restorers.shipped",
     "restorers.host_state restorers.losses",

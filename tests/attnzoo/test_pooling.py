@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import attnzoo
+from attnzoo.blocks.downsampled import Polyphase, Slots
+from attnzoo.fusion.padding import Padding
 from attnzoo.ops import average_pool
 from attnzoo.ops.exact_pooling import anchor, polyphase_pool, slot_pool
-from attnzoo.ops.padding import Padding
 from attnzoo.symmetry import Transform, equivariance_error, relative_error
 from attnzoo.testing import check_block, perturb
 
@@ -93,13 +94,13 @@ def test_slots_are_attention_from_learned_queries():
         torch.testing.assert_close(pooled.flatten(3).flatten(1, 2), wanted)
 
 
-@pytest.mark.parametrize(("pool", "rows"), [(polyphase_pool, 1), (slot_pool, 4)])
-def test_padded_heads_and_true_gradients(pool, rows):
+@pytest.mark.parametrize("kind", [Polyphase, Slots])
+def test_padded_heads_and_true_gradients(kind):
     k, v = (x.requires_grad_() for x in torch.randn(2, 1, 3, 5, 2, 3, dtype=torch.float64))
-    weight, padding = torch.randn(rows, 6, dtype=torch.float64), Padding(3, 4)
-    padded = pool(padding.pad(k), padding.pad(v), weight, 2)
-    torch.testing.assert_close(padded, tuple(map(padding.pad, pool(k, v, weight, 2))))
-    assert torch.autograd.gradcheck(lambda k, v: pool(k, v, weight, 2), (k, v), fast_mode=True)
+    pool, padding = kind(6, 2).double(), Padding(3, 4)
+    padded = pool(padding.pad(k), padding.pad(v))
+    torch.testing.assert_close(padded, tuple(map(padding.pad, pool(k, v))))
+    assert torch.autograd.gradcheck(pool, (k, v), fast_mode=True)
 
 
 @pytest.mark.parametrize("pool", EXACT)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import attnzoo
-from attnzoo.ops.linear import has_hooks
+from attnzoo.fusion import has_hooks
 
 pytest.importorskip("spandrel_extra_arches")
 timm = pytest.importorskip("timm")

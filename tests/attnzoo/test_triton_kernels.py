@@ -1,23 +1,31 @@
 """Every Triton kernel against the definitions in float64. Without a GPU they are interpreted."""
 
+import math
+
 import pytest
 import torch
-from torch import nn
-from torch.func import functional_call
 
 from attnzoo import use_backend
+from attnzoo.dispatch import BACKENDS
+from attnzoo.fusion import Conv, Linear, Norm
+from attnzoo.fusion.operators import (
+    convolve,
+    depthwise_conv,
+    layer_norm,
+    linear_add,
+    mlp,
+    norm_linear,
+    resample_pair,
+)
+from attnzoo.fusion.packing import pack
+from attnzoo.fusion.padding import Padding
 from attnzoo.ops.attention import box_attention
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import channel_attention
-from attnzoo.ops.conv import Output, convolve
-from attnzoo.ops.depthwise import depthwise_conv
-from attnzoo.ops.linear import layer_norm, linear_add, mlp, norm_linear
-from attnzoo.ops.packing import pack
-from attnzoo.ops.padding import Padding
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
-from attnzoo.ops.resample import resample_pair
 
-kernels = pytest.importorskip("attnzoo.backends.triton")
+pytest.importorskip("attnzoo.backends.triton")
+KERNELS = BACKENDS["triton"].kernels
 
 GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -33,7 +41,7 @@ def randn(device):
 
 def assert_agrees(operator, call, inputs, dtype, slack=1):
     """`call(function, *inputs)` has the same results and gradients with the kernel as without."""
-    path = getattr(kernels, operator.__name__)
+    path = KERNELS[operator.__name__]
 
     def kernel(*args):
         assert path.why_not(*args) is None
@@ -110,7 +118,7 @@ def test_resampling(shape, head, kernel, radius, spread, dtype, randn):
     inputs += [spread * randn(shape[3] * head, 1, kernel, kernel) for _ in range(2)]
 
     def call(f, x, *weights):
-        return f(*padding.pad(x).unbind(3)[1:], *weights, radius)
+        return f(*padding.pad(x).unbind(3)[1:], weights, radius, padding)
 
     # A rounded offset can cross a pixel's edge, where the gradient jumps.
     assert_agrees(resample_pair, call, inputs, dtype, slack=5 if dtype == torch.float32 else 15)
@@ -122,7 +130,10 @@ def test_depthwise_conv(gated, dtype, randn):
     padding = Padding(21, 32)
     inputs = randn(2, 19, 9, 42, dtype=dtype), randn(42, 1, 3, 3), randn(42)
     assert_agrees(
-        depthwise_conv, lambda f, x, *w: f(padding.pad(x), *w, padding, gated), inputs, dtype
+        depthwise_conv,
+        lambda f, x, *w: f(padding.pad(x), Conv(*w, 42), padding, gated),
+        inputs,
+        dtype,
     )
 
 
@@ -130,30 +141,18 @@ def test_depthwise_conv(gated, dtype, randn):
 @pytest.mark.parametrize(("size", "padded"), [(10, 16), (96, 96)])
 def test_channel_attention(size, padded, dtype, randn):
     def call(f, x, temperature):
-        return f(*Padding(size, padded).pad(x).unbind(3), 4 * temperature, size)
+        mask = torch.where(torch.arange(padded, device=x.device) < size, 0, -torch.inf)
+        padding = Padding(size, padded)
+        return padding.crop(f(*padding.pad(x).unbind(3), 4 * temperature, mask))
 
     assert_agrees(
         channel_attention, call, [randn(2, 17, 19, 3, 2, size, dtype=dtype), randn(2)], dtype
     )
 
 
-class Holder(nn.ModuleDict):
-    def forward(self, call, *args):
-        return call(*args, *self.values())
-
-
-def assert_agrees_on_modules(operator, call, x, modules, randn):
-    """`assert_agrees` for `call(function, x, *modules)`, with random weights in the modules."""
-    holder = Holder({str(index): module for index, module in enumerate(modules)})
-    weights = {
-        name: randn(*p.shape) * p[0].numel() ** -0.5 for name, p in holder.named_parameters()
-    }
-
-    def with_weights(f, x, *values):
-        with use_backend("reference" if x.dtype == torch.float64 else "triton"):
-            return functional_call(holder, dict(zip(weights, values, strict=True)), (call, f, x))
-
-    assert_agrees(operator, with_weights, [x, *weights.values()], x.dtype)
+def layer(randn, *shape, bias=True):
+    """A weight of this shape, and its bias."""
+    return [randn(*shape) * math.prod(shape[1:]) ** -0.5, *[randn(shape[0])] * bias]
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -163,42 +162,47 @@ def assert_agrees_on_modules(operator, call, x, modules, randn):
     [(180, 192, Padding(127, 128), True), (21, 21, Padding(10, 16), False)],
 )
 def test_linear_layers(dim, stream, hidden, bias, operator, dtype, randn):
-    def call(f, x, norm, up, down):
+    def call(f, x, *weights):
+        pairs = (
+            zip(weights[::2], weights[1::2], strict=True) if bias else ((w, None) for w in weights)
+        )
+        norm, up, down = Norm(*next(pairs), 1e-5), Linear(*next(pairs)), Linear(*next(pairs))
         x = Padding(dim, stream).pad(x)
         if operator is mlp:
-            return f(x, norm, up, down, dim, hidden)
-        expand, contract = (f, linear_add) if operator is norm_linear else (norm_linear, f)
-        expanded, x = expand(x, norm, up, dim, hidden)
+            return f(x, norm, up, down, hidden)
+        # The other half is a kernel too, called as it is so that it can't give way.
+        other = linear_add if operator is norm_linear else norm_linear
+        other = other if x.dtype == torch.float64 else KERNELS[other.__name__].run
+        expand, contract = (f, other) if operator is norm_linear else (other, f)
+        expanded, x = expand(x, norm, up, hidden)
         return contract(expanded, hidden, operator is linear_add, down, x)
 
-    up, down = nn.Linear(dim, 2 * hidden.size, bias), nn.Linear(2 * hidden.size, dim, bias)
+    shapes = [(dim,), (2 * hidden.size, dim), (dim, 2 * hidden.size)]
+    weights = [w for shape in shapes for w in layer(randn, *shape, bias=bias)]
     x = 1 + randn(*((4, 131, 67) if GPU else (1, 9, 15)), dim, dtype=dtype)
-    assert_agrees_on_modules(operator, call, x, [nn.LayerNorm(dim, bias=bias), up, down], randn)
+    assert_agrees(operator, call, [x, *weights], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_layer_norm(dtype, randn):
-    def call(f, x, norm):
-        return f(Padding(21, 32).pad(x), norm, 21)
+    def call(f, x, *weights):
+        return f(Padding(21, 32).pad(x), Norm(*weights, 1e-5))
 
     x = 1 + randn(2, 5, 7, 21, dtype=dtype)
-    assert_agrees_on_modules(layer_norm, call, x, [nn.LayerNorm(21)], randn)
+    assert_agrees(layer_norm, call, [x, *layer(randn, 21)], dtype)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize(
-    ("outputs", "output"),
-    [(45, Output(48)), (64, Output(shuffle=2)), (27, Output(shuffle=3, unrounded=True))],
-)
-def test_convolution(outputs, output, dtype, randn):
-    def call(f, x, conv):
+@pytest.mark.parametrize(("outputs", "shuffle"), [(45, 1), (64, 2), (27, 3)])
+def test_convolution(outputs, shuffle, dtype, randn):
+    def call(f, x, *weights):
         x = Padding(45, 48).pad(x)
-        return f(x, conv, output._replace(residual=x if output.width else None))
+        return f(x, Conv(*weights), shuffle, x if shuffle == 1 else None, shuffle == 3)
 
-    x, conv = randn(2, 9, 11, 45, dtype=dtype), nn.Conv2d(45, outputs, 3, padding=1)
-    assert_agrees_on_modules(convolve, call, x, [conv], randn)
+    inputs = randn(2, 9, 11, 45, dtype=dtype), *layer(randn, outputs, 45, 3, 3)
+    assert_agrees(convolve, call, inputs, dtype)
 
 
 def test_packing_strided_maps(randn):
     parts = randn(2, 5, 7, 3, 2, 35)[:, :, :, 1], randn(2, 5, 7, 2, 35), randn(2, 5, 7, 35, 2).mT
-    assert torch.equal(kernels.pack.run(*parts), pack.__wrapped__(*parts))
+    assert torch.equal(KERNELS["pack"].run(*parts), pack.__wrapped__(*parts))

@@ -28,14 +28,6 @@ class RowAttention(nn.Module):
 """
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """No test writes into the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ATTNZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(scope="session")
 def public_data():
     root = os.environ.get("ATTNZOO_DATA")

@@ -11,7 +11,7 @@ import restorers
 from attnzoo.symmetry import Transform, equivariance_error, relative_error
 from restorers.models.tying import untied
 from restorers.training.initial import InitialWeights
-from restorers.training.recomputing import Recomputation
+from restorers.training.recomputing import recompute_layers
 
 MOVES = [Transform(turns=turns, flip=flip) for turns in range(4) for flip in (False, True)][1:]
 SMALL = {"dim": 16, "depths": [1, 1], "attention": {"name": "sliding", "window_size": 5}}
@@ -124,14 +124,14 @@ def test_it_compiles_as_one_graph():
 def test_its_layers_can_be_recomputed():
     net, image = randomised(), torch.rand(1, 3, 6, 9, dtype=torch.float64)
     wanted = torch.autograd.grad(net(image).sum(), list(net.parameters()))
-    Recomputation(net)
+    recompute_layers(net)
     found = torch.autograd.grad(net(image).sum(), list(net.parameters()))
     torch.testing.assert_close(found, wanted)
 
 
 def test_threads_may_share_it():
     net, image = randomised(), torch.rand(1, 3, 6, 9, dtype=torch.float64)
-    with attnzoo.use_backend("portable"), ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool:
         wanted = net(image)
         assert all(torch.equal(found, wanted) for found in pool.map(net, [image] * 12))
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...ops.box import Box
-from ...ops.dispatch import FastPath
 from ...ops.precision import wide_dtype
 from ..custom_op import box_operator, dense_heads, empty_results
 from ..eager import first_order
 from . import attention_kernels as kernels
+from .backend import CPU
 from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
 from .simd import LANES, whole_vectors
 from .tiling import Tiling, box_tiling
@@ -175,4 +175,4 @@ def _box_backward(
     return dbias
 
 
-box_attention = FastPath(box_operator("cpu", _box_forward, _box_backward))
+CPU.kernel("box_attention")(box_operator("cpu", _box_forward, _box_backward))

@@ -3,11 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
 from ..custom_op import dense_heads
 from ..eager import dense
 from ..gram import channel_operator
-from .accepts import why_not_float32
+from .backend import CPU, why_not_float32
 from .launch import Kernel, Scratch, new, share_count, strided, sum_in_order
 from .product import STRIP, multiply
 from .simd import (
@@ -111,11 +110,13 @@ def _map_mix(
     return _mix(tokens, matrix.mT, tokens if own is None else _tokens(own), gain).view(x.shape)
 
 
-def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
+def _why_not(
+    q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, bias: Tensor | None
+) -> str | None:
     if reason := why_not_float32(q, k, v, temperature):
         return reason
     fits = q.ndim == 5 and q.shape == k.shape == v.shape and temperature.shape == q.shape[3:4]
     return None if fits else "q, k, v and the temperature don't match"
 
 
-channel_attention = FastPath(channel_operator(_map_products, _map_mix), _why_not)
+CPU.kernel("channel_attention", _why_not)(channel_operator(_map_products, _map_mix))

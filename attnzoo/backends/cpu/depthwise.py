@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Conv
 from ..custom_op import dense_heads
 from ..eager import first_order
-from .accepts import why_not_float32
+from .backend import CPU, why_not_float32
 from .elementary import gelu
 from .launch import Kernel, Scratch, new, share_count, sum_in_order
 from .simd import (
@@ -219,21 +219,18 @@ class _Depthwise(torch.autograd.Function):
         return dx, dweight, None if bias is None else dbias, None
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Padding, gated: bool) -> Tensor:
-    return _Depthwise.apply(x, weight, bias, gated)
-
-
-def _why_not(
-    x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
-) -> str | None:
-    if padding.size != padding.padded or x.ndim != 4 or (gated and x.shape[3] % 2):
-        return "the channels are padded, or don't pair up"
-    return why_not_taps(x, weight, bias, x.shape[3])
-
-
-def why_not_taps(x: Tensor, weight: Tensor, bias: Tensor | None, channels: int) -> str | None:
+def why_not_taps(x: Tensor, conv: Conv, channels: int) -> str | None:
+    weight, bias, _ = conv
     fits = weight.shape == (channels, 1, 3, 3) and (bias is None or bias.shape == (channels,))
     return why_not_float32(x, weight, bias) if fits else "it takes a 3×3 kernel for each channel"
 
 
-depthwise_conv = FastPath(_run, _why_not)
+def _why_not(x: Tensor, conv: Conv, padding: Padding, gated: bool) -> str | None:
+    if padding.size != padding.padded or x.ndim != 4 or (gated and x.shape[3] % 2):
+        return "the channels are padded, or don't pair up"
+    return why_not_taps(x, conv, x.shape[3])
+
+
+@CPU.kernel("depthwise_conv", _why_not)
+def _run(x: Tensor, conv: Conv, _: Padding, gated: bool) -> Tensor:
+    return _Depthwise.apply(x, conv.weight, conv.bias, gated)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.box import Box
-from ...ops.dispatch import FastPath
-from .accepts import why_not_float32
 from .attention import tiled_attention
+from .backend import CPU, why_not_float32
 from .simd import LANES
 from .tiling import TILE, Axis, Tiling, box_tiling
 
@@ -39,12 +38,6 @@ def _tiling(window: int, count: int, height: int, width: int) -> Tiling:
     )
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: float) -> Tensor:
-    tiling = _tiling((biases.shape[-1] + 1) // 2, q.shape[3], q.shape[1], q.shape[2])
-    queries, keys, values = (x.flatten(2, 3) for x in (q, k, v))
-    return tiled_attention(queries, keys, values, biases.movedim(2, 0), scale, tiling).view(q.shape)
-
-
 def _why_not(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, _: float) -> str | None:
     if reason := why_not_float32(q, k, v, biases):
         return reason
@@ -53,4 +46,8 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, _: float) -> str |
     return None if fits and count % TILE == 0 else "the shapes don't match, or fill no tile"
 
 
-group_attention = FastPath(_run, _why_not)
+@CPU.kernel("group_attention", _why_not)
+def _run(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: float) -> Tensor:
+    tiling = _tiling((biases.shape[-1] + 1) // 2, q.shape[3], q.shape[1], q.shape[2])
+    queries, keys, values = (x.flatten(2, 3) for x in (q, k, v))
+    return tiled_attention(queries, keys, values, biases.movedim(2, 0), scale, tiling).view(q.shape)

@@ -7,7 +7,8 @@ import struct
 import sys
 import zlib
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -148,10 +150,14 @@ def _compile(source: Callable[..., None], signature: Any) -> Any:
     version = zlib.crc32(_SOURCES + f"{signature} {AVX512}".encode())
     source = FunctionType(source.__code__, source.__globals__)
     source.__qualname__ += f"_{version:x}"
+    build = partial(numba.cfunc, signature, error_model="numpy")
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(source)
-    except (RuntimeError, OSError):  # nowhere to write the cache
-        return numba.cfunc(signature, error_model="numpy")(source)
+        return build(cache=True)(source)
+    except Exception:  # a damaged file raises whatever unpickling it does
+        with suppress(RuntimeError, OSError):  # or there is nowhere to write the cache
+            FunctionCache(source).flush()
+            return build(cache=True)(source)
+        return build()(source)
 
 
 @intrinsic

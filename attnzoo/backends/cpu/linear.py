@@ -1,17 +1,15 @@
-"""`norm_linear`, `linear_add` and `mlp`, for plain modules in float32."""
+"""`norm_linear`, `linear_add` and `mlp`, in float32."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.linear import is_plain
-from ...ops.norm import BiasFreeNorm
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Linear, Norm
 from ..eager import dense, first_order
 from . import linear_kernels as kernels
-from .accepts import why_not_float32
+from .backend import CPU, why_not_float32
 from .launch import Scratch, new, share_count, sum_in_order
 from .linear_kernels import Before, Layer
 from .product import PANEL, STRIP
@@ -84,78 +82,60 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def layer_parameters(norm: Any, linear: Any, gelu: bool = False) -> tuple[Any, ...]:
+def layer_parameters(norm: Norm | None, linear: Linear, gelu: bool = False) -> tuple[Any, ...]:
     """The arguments of `packed_layer`."""
     if norm is None:
-        return Before(gelu), None, None, linear.weight, linear.bias
-    centres = isinstance(norm, nn.LayerNorm)
-    before = Before(gelu, float(norm.eps), centres)
-    return before, norm.weight, norm.bias if centres else None, linear.weight, linear.bias
+        return Before(gelu), None, None, *linear
+    return Before(gelu, norm.eps, norm.centres), norm.weight, norm.bias, *linear
 
 
-def why_not_layer(x: Tensor, size: int, norm: Any, linear: Any, padding: Padding) -> str | None:
-    """For a layer that takes `size` channels. What doesn't fit is the definition's to report."""
-    known = norm is None or is_plain(norm, nn.LayerNorm) or is_plain(norm, BiasFreeNorm)
-    if not (known and is_plain(linear, nn.Linear)):
-        return "it reads the weights of only a plain Linear and norm"
+def why_not_layer(
+    x: Tensor, norm: Norm | None, linear: Linear, padding: Padding, size: int | None = None
+) -> str | None:
+    """For a layer that takes `size` channels, or x's. A misfit is the definition's to report."""
     _, gain, shift, weight, bias = layer_parameters(norm, linear)
     if reason := why_not_float32(x, gain, shift, weight, bias):
         return reason
+    inputs = (x.shape[-1] if size is None else size,)
     fits = (
         padding.size == padding.padded
-        and weight.shape[1:] == (size,)
+        and weight.shape[1:] == inputs
         and (bias is None or bias.shape == weight.shape[:1])
-        and (norm is None or (gain is not None and gain.shape == (size,)))
-        and (shift is None or shift.shape == (size,))
+        and all(each is None or each.shape == inputs for each in (gain, shift))
     )
     return None if fits else "the channels are padded, or the weights don't match them"
 
 
-def _norm_linear(x: Tensor, norm: Any, linear: Any, *_: Any) -> tuple[Tensor, Tensor]:
+@CPU.kernel("norm_linear", why_not_layer)
+def _norm_linear(x: Tensor, norm: Norm | None, linear: Linear, _: Padding) -> tuple[Tensor, Tensor]:
     return _Linear.apply(x, None, *layer_parameters(norm, linear)), x
 
 
-def _why_not_norm_linear(
-    x: Tensor, norm: Any, linear: Any, dim: int, padding: Padding
-) -> str | None:
-    if x.shape[-1] != dim:
-        return "the channels are padded"
-    return why_not_layer(x, dim, norm, linear, padding)
-
-
-def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Any, x: Tensor | None) -> Tensor:
-    return _Linear.apply(hidden, x, *layer_parameters(None, linear, gelu))
-
-
 def _why_not_linear_add(
-    hidden: Tensor, padding: Padding, _: bool, linear: Any, x: Tensor | None
+    hidden: Tensor, padding: Padding, _: bool, linear: Linear, x: Tensor | None
 ) -> str | None:
-    if reason := why_not_float32(x) or why_not_layer(
-        hidden, hidden.shape[-1], None, linear, padding
-    ):
+    if reason := why_not_float32(x) or why_not_layer(hidden, None, linear, padding):
         return reason
     fits = x is None or x.shape == (*hidden.shape[:-1], len(linear.weight))
     return None if fits else "the residual has another shape than the result"
 
 
-def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, *_: Any) -> Tensor:
+@CPU.kernel("linear_add", _why_not_linear_add)
+def _linear_add(hidden: Tensor, _: Padding, gelu: bool, linear: Linear, x: Tensor | None) -> Tensor:
+    return _Linear.apply(hidden, x, *layer_parameters(None, linear, gelu))
+
+
+def _why_not_mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, padding: Padding) -> str | None:
+    if torch.is_grad_enabled():
+        return "a backward pass needs the hidden layer"
+    if len(fc2.weight) != x.shape[-1]:
+        return "the residual has another shape than the result"
+    first = why_not_layer(x, norm, fc1, padding)
+    return first or why_not_layer(x, None, fc2, padding, len(fc1.weight))
+
+
+@CPU.kernel("mlp", _why_not_mlp)
+def _mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, _: Padding) -> Tensor:
     """The hidden layer never leaves the cache."""
     layers = layer_parameters(norm, fc1), layer_parameters(None, fc2, gelu=True)
     return _run(x, x, *(packed_layer(*layer) for layer in layers))
-
-
-def _why_not_mlp(
-    x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding
-) -> str | None:
-    if torch.is_grad_enabled():
-        return "a backward pass needs the hidden layer"
-    return (
-        _why_not_norm_linear(x, norm, fc1, dim, padding)
-        or why_not_layer(x, len(fc1.weight), None, fc2, padding)
-        or (None if len(fc2.weight) == dim else "the residual has another shape than the result")
-    )
-
-
-norm_linear = FastPath(_norm_linear, _why_not_norm_linear)
-linear_add = FastPath(_linear_add, _why_not_linear_add)
-mlp = FastPath(_mlp, _why_not_mlp)

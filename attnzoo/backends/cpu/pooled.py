@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ...ops.box import Box
-from ...ops.dispatch import FastPath
 from ..custom_op import dense_heads
 from ..eager import first_order
-from .accepts import why_not_float32
 from .attention import tiled_attention, tiled_forward
 from .attention_kernels import Branch
+from .backend import CPU, why_not_float32
 from .depthwise import image, pixel
 from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, load_first, splat, store_first
@@ -20,25 +19,12 @@ from .tiling import box_tiling, dense_tiling
 MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return tiled_attention(q, k, v, None, scale, dense_tiling(q.shape[1:3], k.shape[1:3]))
-
-
 def _why_not_attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
     if reason := why_not_float32(q, k, v):
         return reason
     if q.ndim != 5 or not k.shape == v.shape == (len(q), *k.shape[1:3], *q.shape[3:]):
         return "q, k and v don't match"
     return f"it takes at most {MOST_KEYS} keys" if k.shape[1] * k.shape[2] > MOST_KEYS else None
-
-
-def _blend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, local: Tensor | None, alpha: Tensor | None
-) -> Tensor:
-    if local is None or alpha is None:
-        return _attend(q, k, v, scale)
-    # The result is linear in the values, and they are far smaller.
-    return torch.addcmul(_attend(q, k, alpha[1] * v, scale), alpha[0], local)
 
 
 @inline
@@ -97,14 +83,42 @@ class _Pool(torch.autograd.Function):
         return dx, None
 
 
-def _average_pool(x: Tensor, grid: int) -> Tensor:
-    return _Pool.apply(x.flatten(3), grid).unflatten(3, x.shape[3:])
-
-
 def _why_not_pool(x: Tensor, grid: int) -> str | None:
     return why_not_float32(x) or (None if grid > 0 else "the grid has no cells")
 
 
+def _why_not_tea(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *rest: Any) -> str | None:
+    if torch.is_grad_enabled():
+        return "a backward pass needs the two attentions apart"
+    _, grid, alpha = rest
+    if reason := why_not_float32(q, k, v, bias, alpha) or _why_not_pool(k, grid):
+        return reason
+    fits = q.shape == k.shape == v.shape and alpha.shape == (2,)
+    fits = fits and (bias is None or bias.shape == box.bias_shape(q.shape[3]))
+    return None if fits else "q, k, v, the bias and alpha don't match"
+
+
+@CPU.kernel("dense_attention", _why_not_attend)
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    return tiled_attention(q, k, v, None, scale, dense_tiling(q.shape[1:3], k.shape[1:3]))
+
+
+@CPU.kernel("pooled_attention", _why_not_attend)
+def _blend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, local: Tensor | None, alpha: Tensor | None
+) -> Tensor:
+    if local is None or alpha is None:
+        return _attend(q, k, v, scale)
+    # The result is linear in the values, and they are far smaller.
+    return torch.addcmul(_attend(q, k, alpha[1] * v, scale), alpha[0], local)
+
+
+@CPU.kernel("average_pool", _why_not_pool)
+def _average_pool(x: Tensor, grid: int) -> Tensor:
+    return _Pool.apply(x.flatten(3), grid).unflatten(3, x.shape[3:])
+
+
+@CPU.kernel("tea_attention", _why_not_tea)
 def _tea(
     q: Tensor,
     k: Tensor,
@@ -122,20 +136,3 @@ def _tea(
     tiling = box_tiling(box, q.shape[1], q.shape[2], q.dtype, bias is not None)
     q, k, v = map(dense_heads, (q, k, v))
     return tiled_forward(q, k, v, bias, scale, tiling, branch)
-
-
-def _why_not_tea(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *rest: Any) -> str | None:
-    if torch.is_grad_enabled():
-        return "a backward pass needs the two attentions apart"
-    _, grid, alpha = rest
-    if reason := why_not_float32(q, k, v, bias, alpha) or _why_not_pool(k, grid):
-        return reason
-    fits = q.shape == k.shape == v.shape and alpha.shape == (2,)
-    fits = fits and (bias is None or bias.shape == box.bias_shape(q.shape[3]))
-    return None if fits else "q, k, v, the bias and alpha don't match"
-
-
-tea_attention = FastPath(_tea, _why_not_tea)
-dense_attention = FastPath(_attend, _why_not_attend)
-pooled_attention = FastPath(_blend, _why_not_attend)
-average_pool = FastPath(_average_pool, _why_not_pool)

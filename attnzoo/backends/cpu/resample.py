@@ -1,4 +1,4 @@
-"""`resample`: a pixel's offset is predicted and used in one pass."""
+"""`resample_pair`: a pixel's offset is predicted and used in one pass."""
 
 import math
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
 from ..eager import first_order
-from .accepts import why_not_float32
+from .backend import CPU, why_not_float32
 from .depthwise import RUN, convolve, gradients, image, pixel, taps
 from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, lane_sum, load_first, splat, store_first
@@ -132,15 +131,17 @@ class _Resample(torch.autograd.Function):
         return dx, gradients(x, weight, dmixed, dx, True)[0], None
 
 
-def _run(x: Tensor, weight: Tensor, radius: int) -> Tensor:
-    return _Resample.apply(x.flatten(3), weight, float(radius)).view(x.shape)
-
-
-def _why_not(x: Tensor, weight: Tensor, radius: int) -> str | None:
-    if reason := why_not_float32(x, weight):
+def _why_not(k: Tensor, v: Tensor, weights: Any, radius: int, _: Any) -> str | None:
+    if reason := why_not_float32(k, v, *weights):
         return reason
-    fits = x.ndim == 5 and weight.shape == (x.shape[3] * x.shape[4], 1, 3, 3) and radius > 0
+    kernels = [weight.shape for weight in weights]
+    fits = kernels == [(x.shape[3:].numel(), 1, 3, 3) for x in (k, v)] and radius > 0
     return None if fits else "it takes a 3×3 kernel for each channel, without padding"
 
 
-resample = FastPath(_run, _why_not)
+@CPU.kernel("resample_pair", _why_not)
+def _run(k: Tensor, v: Tensor, weights: Any, radius: int, _: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        _Resample.apply(x.flatten(3), weight, float(radius)).view(x.shape)
+        for x, weight in zip((k, v), weights, strict=True)
+    )

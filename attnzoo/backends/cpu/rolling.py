@@ -4,14 +4,13 @@ The wide map between the linear layer and the convolution exists only as a ring 
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.depthwise import is_depthwise
-from ...ops.dispatch import FastPath
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Conv, Linear, Norm
+from .backend import CPU
 from .depthwise import RUN, Image, convolve, gate, taps, why_not_taps
 from .launch import Kernel, Scratch, new
 from .linear import NO_LAYER, layer_parameters, layer_scratch, packed_layer, why_not_layer
@@ -62,7 +61,7 @@ def _grid(x: Tensor) -> tuple[int, int]:
     return -(-x.shape[1] // BAND), -(-x.shape[2] // COLUMNS)
 
 
-def _run(x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any = None) -> Tensor:
+def _run(x: Tensor, norm: Norm | None, fc1: Linear, conv: Conv, fc2: Linear | None) -> Tensor:
     first = packed_layer(*layer_parameters(norm, fc1))
     second = NO_LAYER if fc2 is None else packed_layer(*layer_parameters(None, fc2))
     (batch, height, width), (down, across) = x.shape[:3], _grid(x)
@@ -75,29 +74,31 @@ def _run(x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any = None) -> Tensor:
 
 
 def _why_not(
-    x: Tensor, norm: Any, linear: Any, conv: Any, dim: int, padding: Padding
+    x: Tensor, norm: Norm | None, linear: Linear, conv: Conv, padding: Padding
 ) -> str | None:
     if torch.is_grad_enabled():
         return "a backward pass needs the wide map"
-    if not is_depthwise(conv) or x.shape[3:] != (dim,):
-        return "the convolution is customised, or the channels are padded"
-    if reason := why_not_layer(x, dim, norm, linear, padding):
-        return reason
-    if len(x) * math.prod(_grid(x)) < TASKS_PER_THREAD * torch.get_num_threads():
+    if x.ndim != 4 or len(x) * math.prod(_grid(x)) < TASKS_PER_THREAD * torch.get_num_threads():
         return "the map is too small to share out"
-    return why_not_taps(x, conv.weight, conv.bias, len(linear.weight))
+    return why_not_layer(x, norm, linear, padding) or why_not_taps(x, conv, len(linear.weight))
+
+
+@CPU.kernel("linear_depthwise", _why_not)
+def _linear_depthwise(
+    x: Tensor, norm: Norm | None, linear: Linear, conv: Conv, _: Padding
+) -> tuple[Tensor, Tensor]:
+    return _run(x, norm, linear, conv, None), x
 
 
 def _why_not_gated(
-    x: Tensor, norm: Any, fc1: Any, conv: Any, fc2: Any, dim: int, padding: Padding
+    x: Tensor, norm: Norm, fc1: Linear, conv: Conv, fc2: Linear, padding: Padding
 ) -> str | None:
-    if reason := _why_not(x, norm, fc1, conv, dim, padding):
-        return reason
     hidden, odd = divmod(len(fc1.weight), 2)
-    return why_not_layer(x, hidden, None, fc2, padding) or (
-        "the weights don't match the channels" if odd or len(fc2.weight) != dim else None
-    )
+    if odd or len(fc2.weight) != x.shape[-1]:
+        return "the weights don't match the channels"
+    return _why_not(x, norm, fc1, conv, padding) or why_not_layer(x, None, fc2, padding, hidden)
 
 
-linear_depthwise = FastPath(lambda x, *layers: (_run(x, *layers[:3]), x), _why_not)
-gated_mlp = FastPath(lambda x, *layers: _run(x, *layers[:4]), _why_not_gated)
+@CPU.kernel("gated_mlp", _why_not_gated)
+def _gated_mlp(x: Tensor, norm: Norm, fc1: Linear, conv: Conv, fc2: Linear, _: Padding) -> Tensor:
+    return _run(x, norm, fc1, conv, fc2)

@@ -1,4 +1,4 @@
-"""`attention_layer` for fixed windows, without gradients. A window never leaves the cache.
+"""`window_layer`, without gradients. A window never leaves the cache.
 
 Its pixels lie in the lanes, so no width is padded and the weights are read as they are.
 """
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.layer import Windows
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Linear, Norm
+from ...ops.box import Box
 from ..eager import dense
-from .accepts import why_not_float32
 from .attention_kernels import exponentiate, finite_peak
+from .backend import CPU, why_not_float32
 from .launch import Kernel, Scratch, new
 from .linear import layer_parameters, why_not_layer
 from .linear_kernels import Layer, activate
@@ -149,14 +149,44 @@ def _by_key_column(bias: Tensor, columns: int) -> Tensor:
     return F.pad(runs.transpose(1, 2).flatten(), (0, LANES))
 
 
-def _layer(norm: Any, linear: Any) -> Layer:
+def _layer(norm: Norm | None, linear: Linear) -> Layer:
     before, *tensors = layer_parameters(norm, linear)
     outputs, inputs = linear.weight.shape
     return Layer(inputs, outputs, before, *map(dense, tensors))
 
 
-def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, _: int, heads: int, *rest: Any) -> Tensor:
-    (box, bias, scale), (batch, height, width, dim) = rest[-1], x.shape
+def _why_not(
+    x: Tensor, norm: Norm | None, qkv: Linear, proj: Linear, count: int, *rest: Any
+) -> str | None:
+    (heads, bias, box, _), dim = rest, x.shape[-1]
+    if torch.is_grad_enabled():
+        return "a backward pass needs q, k and v"
+    if box.window not in WINDOWS or dim > WIDEST:
+        return "separate kernels are faster at this size"
+    if reason := (
+        why_not_float32(x, bias)
+        or why_not_layer(x, norm, qkv, heads)
+        or why_not_layer(x, None, proj, heads)
+    ):
+        return reason
+    fits = (x.ndim, len(qkv.weight), len(proj.weight), count * heads.size) == (4, 3 * dim, dim, dim)
+    fits = fits and (bias is None or bias.shape == box.bias_shape(count))
+    return None if fits else "the weights don't match the channels"
+
+
+@CPU.kernel("window_layer", _why_not)
+def _run(
+    x: Tensor,
+    norm: Norm | None,
+    qkv: Linear,
+    proj: Linear,
+    heads: int,
+    _: Padding,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+) -> Tensor:
+    batch, height, width, dim = x.shape
     window, offset = box.window, box.offset
     down, across = (-(-(side + offset) // window) for side in (height, width))
     bias = x.new_zeros(box.bias_shape(heads)) if bias is None else bias
@@ -178,35 +208,3 @@ def _run(x: Tensor, norm: Any, qkv: Any, proj: Any, _: int, heads: int, *rest: A
     y = new(x, *x.shape)
     _forward(batch * down * across, job, x.contiguous(), y)
     return y
-
-
-def _why_not(
-    x: Tensor,
-    norm: Any,
-    qkv: Any,
-    proj: Any,
-    dim: int,
-    count: int,
-    heads: Padding,
-    _: Any,
-    windows: Windows | None,
-) -> str | None:
-    if windows is None or torch.is_grad_enabled():
-        return "it takes only fixed windows, without gradients"
-    if windows.box.window not in WINDOWS or dim > WIDEST:
-        return "separate kernels are faster at this size"
-    if reason := (
-        why_not_float32(x, windows.bias)
-        or why_not_layer(x, dim, norm, qkv, heads)
-        or why_not_layer(x, dim, None, proj, heads)
-    ):
-        return reason
-    fits = (
-        (x.shape[3:], len(qkv.weight), len(proj.weight)) == ((dim,), 3 * dim, dim)
-        and count * heads.size == dim
-        and (windows.bias is None or windows.bias.shape == windows.box.bias_shape(count))
-    )
-    return None if fits else "the weights don't match the channels"
-
-
-attention_layer = FastPath(_run, _why_not)

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.box import Box
-from ...ops.dispatch import FastPath
 from ..custom_op import box_operator
+from .backend import TRITON, why_not_dtype, why_not_head
 from .box_backward import bias_gradient, key_gradient, pair_gradient, query_gradient
 from .box_forward import box_forward
-from .runtime import block_size, cdiv, launch, pixel_rows, splits_for, why_not_dtype, why_not_head
+from .runtime import block_size, cdiv, launch, pixel_rows, splits_for
 from .tiles import Plan
 
 
@@ -108,4 +108,4 @@ def why_not(
     return why_not_dtype(q.dtype) or why_not_head(q)
 
 
-box_attention = FastPath(box_operator("triton", forward, backward), why_not)
+TRITON.kernel("box_attention", why_not)(box_operator("triton", forward, backward))

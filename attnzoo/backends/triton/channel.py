@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
 from ..gram import channel_operator
+from .backend import TRITON, why_not_head, why_not_kernel
 from .runtime import (
     block_size,
     cdiv,
@@ -18,8 +18,6 @@ from .runtime import (
     pixel_rows,
     splits_for,
     store_rows,
-    why_not_head,
-    why_not_kernel,
     zeros,
 )
 from .sums import total_of
@@ -96,8 +94,10 @@ def _mixed(x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Any = Non
     return y
 
 
-def _why_not(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, size: int) -> str | None:
+def _why_not(
+    q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, bias: Tensor | None
+) -> str | None:
     return why_not_kernel(q, k, v, temperature) or why_not_head(q)
 
 
-channel_attention = FastPath(channel_operator(_sum_products, _mixed), _why_not)
+TRITON.kernel("channel_attention", _why_not)(channel_operator(_sum_products, _mixed))

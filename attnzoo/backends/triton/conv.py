@@ -1,6 +1,6 @@
 """3×3 convolution in half precision, with its bias, pixel shuffle and residual in one pass.
 
-The backward pass is cuDNN's.
+The backward pass is cuDNN's, whose sums may come in any order.
 """
 
 from dataclasses import dataclass
@@ -10,23 +10,15 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...ops.conv import Output
-from ...ops.dispatch import FastPath
-from ...ops.linear import is_plain
+from ...fusion.weights import Conv
 from ...ops.precision import HALF, compute_dtype
-from ..eager import first_order
+from ..eager import dense, first_order
+from .backend import RIVALS_TORCH, TRITON, why_not_weights
 from .matmul import tile_for
 from .matmul_kernels import accumulate
-from .runtime import (
-    Constants,
-    cdiv,
-    load_rows,
-    why_not_kernel,
-    why_not_weights,
-    zeros,
-)
+from .runtime import Constants, cdiv, load_rows, zeros
 from .sums import total_of
 
 
@@ -130,25 +122,18 @@ class _Convolve(torch.autograd.Function):
         return dx.permute(0, 2, 3, 1), dweight, dbias, dy if with_residual else None, None, None
 
 
-def _convolve(x: Tensor, conv: Any, output: Output) -> Tensor:
-    plan = Plan(x.shape[-1], conv.out_channels, output.width or conv.out_channels, output.shuffle)
-    residual = None if output.residual is None else output.residual.contiguous()
-    dtype = conv.weight.dtype if output.unrounded else x.dtype
-    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
-    return _Convolve.apply(x.contiguous(), conv.weight, conv.bias, residual, plan, dtype)
-
-
-def _why_not(x: Tensor, conv: Any, output: Output) -> str | None:
-    if reason := why_not_kernel(x):
-        return reason
+def _why_not(x: Tensor, conv: Conv, *_: Any) -> str | None:
     if x.dtype not in HALF or x.dtype != compute_dtype(x) or x.shape[-1] % 8:
-        return "its input is in half precision, with a multiple of 8 channels"
-    if not is_plain(conv, nn.Conv2d) or conv.in_channels > x.shape[-1]:
-        return "the convolution is customised"
-    shape = (*conv.kernel_size, *conv.stride, *conv.dilation, conv.groups)
-    if (*shape, conv.padding, conv.padding_mode) != (3, 3, 1, 1, 1, 1, 1, (1, 1), "zeros"):
-        return "it is a dense 3×3 convolution that keeps the size"
-    return why_not_weights(x, conv)
+        return "it takes half precision, with a multiple of 8 channels"
+    if conv.groups > 1 or conv.weight.shape[1] > x.shape[-1]:
+        return "it takes a dense convolution that fits its input"
+    return why_not_weights(x, conv.weight, conv.bias)
 
 
-convolve = FastPath(_convolve, _why_not)
+@TRITON.kernel("convolve", _why_not, rivals_torch=RIVALS_TORCH, repeatable_gradients=False)
+def _convolve(x: Tensor, conv: Conv, shuffle: int, residual: Tensor | None, exact: bool) -> Tensor:
+    outputs = len(conv.weight)
+    plan = Plan(x.shape[-1], outputs, outputs if residual is None else residual.shape[3], shuffle)
+    dtype = conv.weight.dtype if exact else x.dtype
+    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+    return _Convolve.apply(x.contiguous(), conv.weight, conv.bias, dense(residual), plan, dtype)

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Conv
 from ...ops.precision import compute_dtype
 from ..eager import first_order
+from .backend import RIVALS_TORCH, TRITON, why_not_kernel
 from .runtime import (
     Constants,
     cdiv,
@@ -22,7 +23,6 @@ from .runtime import (
     splits_for,
     store_rows,
     unpadded,
-    why_not_kernel,
     zeros,
 )
 from .sums import total_of
@@ -183,17 +183,12 @@ class _Depthwise(torch.autograd.Function):
         return _run(dy, weight, None, None, plan), dweight, dbias, None
 
 
-def _depthwise_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding, gated: bool
-) -> Tensor:
-    plan = Plan(len(weight), *padding, x.shape[-1], gated)
-    return _Depthwise.apply(x.to(compute_dtype(x)).contiguous(), weight.contiguous(), bias, plan)
+def _why_not(x: Tensor, conv: Conv, *_: Any) -> str | None:
+    return why_not_kernel(x, conv.weight, conv.bias)
 
 
-def _why_not(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> str | None:
-    if weight.shape[-2:] != (3, 3):
-        return "its kernel is 3×3"
-    return why_not_kernel(x, weight, bias)
-
-
-depthwise_conv = FastPath(_depthwise_conv, _why_not)
+@TRITON.kernel("depthwise_conv", _why_not, rivals_torch=RIVALS_TORCH)
+def _depthwise_conv(x: Tensor, conv: Conv, padding: Padding, gated: bool) -> Tensor:
+    plan = Plan(len(conv.weight), *padding, x.shape[-1], gated)
+    x, weight = x.to(compute_dtype(x)).contiguous(), conv.weight.contiguous()
+    return _Depthwise.apply(x, weight, conv.bias, plan)

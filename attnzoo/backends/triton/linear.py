@@ -4,25 +4,23 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.linear import is_plain
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
+from ...fusion.weights import Linear, Norm
 from ...ops.precision import HALF, compute_dtype
-from ..eager import first_order
+from ..eager import dense, first_order
+from .backend import RIVALS_TORCH, TRITON, why_not_weights
 from .matmul import Product, mlp_forward
 from .norm import why_not_norm
-from .runtime import why_not_kernel, why_not_weights
 from .weights import Parameters, Side
 
 WIDEST_MLP, WIDEST_INPUT = 256, 4096
+MISFIT = "the weights don't match the channels"
 
 
-def _parameters(linear: Any, norm: Any = None) -> Parameters:
-    return Parameters(
-        linear.weight, linear.bias, *(() if norm is None else (norm.weight, norm.bias))
-    )
+def _parameters(linear: Linear, norm: Norm | None = None) -> Parameters:
+    return Parameters(*linear) if norm is None else Parameters(*linear, norm.weight, norm.bias)
 
 
 def _stream(dim: int, x: Tensor | None) -> Side:
@@ -90,67 +88,74 @@ class _MLP(torch.autograd.Function):
         return None, None, dx, *early, *late
 
 
-def _expansion(x: Tensor, norm: Any, linear: Any, dim: int, padding: Padding) -> Product:
-    sides = _stream(dim, x), Side.of(linear.out_features, padding)
-    return Product(_parameters(linear, norm), *sides, compute_dtype(x), norm and norm.eps)
+def _expansion(x: Tensor, norm: Norm | None, linear: Linear, padding: Padding) -> Product:
+    outputs, inputs = linear.weight.shape
+    sides, eps = (_stream(inputs, x), Side.of(outputs, padding)), None if norm is None else norm.eps
+    return Product(_parameters(linear, norm), *sides, compute_dtype(x), eps)
 
 
-def _contraction(hidden: Tensor, padding: Padding, linear: Any, x: Tensor | None) -> Product:
-    sides = Side.of(linear.in_features, padding), _stream(linear.out_features, x)
+def _contraction(hidden: Tensor, padding: Padding, linear: Linear, x: Tensor | None) -> Product:
+    outputs, inputs = linear.weight.shape
+    sides = Side.of(inputs, padding), _stream(outputs, x)
     return Product(_parameters(linear), *sides, compute_dtype(hidden))
 
 
+def _why_not(x: Tensor, linear: Linear) -> str | None:
+    if compute_dtype(x) not in HALF or x.shape[-1] > WIDEST_INPUT:
+        return "cuBLAS does this product as well"
+    return why_not_weights(x, *linear)
+
+
+def _why_not_expansion(
+    x: Tensor, norm: Norm | None, linear: Linear, padding: Padding
+) -> str | None:
+    outputs, inputs = linear.weight.shape
+    if inputs > x.shape[-1] or outputs % padding.size or (norm and len(norm.weight) != inputs):
+        return MISFIT
+    if norm is not None and x.dtype != compute_dtype(x):
+        return "the norm's input is not in half precision"
+    return _why_not(x, linear) or (None if norm is None else why_not_norm(x, norm))
+
+
+@TRITON.kernel("norm_linear", _why_not_expansion, rivals_torch=RIVALS_TORCH)
 def _norm_linear(
-    x: Tensor, norm: Any, linear: Any, dim: int, padding: Padding
+    x: Tensor, norm: Norm | None, linear: Linear, padding: Padding
 ) -> tuple[Tensor, Tensor]:
-    product = _expansion(x, norm, linear, dim, padding)
+    product = _expansion(x, norm, linear, padding)
     if not torch.is_grad_enabled():
         return product.forward(x.contiguous(), None, None), x
     return _NormLinear.apply(product, x.contiguous(), *_parameters(linear, norm))
 
 
+def _why_not_linear_add(
+    hidden: Tensor, padding: Padding, _: bool, linear: Linear, x: Tensor | None
+) -> str | None:
+    outputs, inputs = linear.weight.shape
+    fits = inputs == hidden.shape[-1] // padding.padded * padding.size
+    return _why_not(hidden, linear) if fits and (x is None or outputs <= x.shape[-1]) else MISFIT
+
+
+@TRITON.kernel("linear_add", _why_not_linear_add, rivals_torch=RIVALS_TORCH)
 def _linear_add(
-    hidden: Tensor, padding: Padding, gelu: bool, linear: Any, x: Tensor | None
+    hidden: Tensor, padding: Padding, gelu: bool, linear: Linear, x: Tensor | None
 ) -> Tensor:
     hidden = (F.gelu(hidden) if gelu else hidden).contiguous()
-    product, x = _contraction(hidden, padding, linear, x), None if x is None else x.contiguous()
-    return _LinearAdd.apply(product, hidden, x, *_parameters(linear))
+    product = _contraction(hidden, padding, linear, x)
+    return _LinearAdd.apply(product, hidden, dense(x), *_parameters(linear))
 
 
-def _mlp(x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding) -> Tensor:
+def _why_not_mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, padding: Padding) -> str | None:
+    if x.shape[-1] > WIDEST_MLP:
+        return f"a row of more than {WIDEST_MLP} channels doesn't fit in registers"
+    if fc2.weight.shape != fc1.weight.shape[::-1]:
+        return MISFIT
+    return _why_not_expansion(x, norm, fc1, padding) or _why_not(x, fc2)
+
+
+@TRITON.kernel("mlp", _why_not_mlp, rivals_torch=RIVALS_TORCH)
+def _mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, padding: Padding) -> Tensor:
     x = x.contiguous()
-    products = _expansion(x, norm, fc1, dim, padding), _contraction(x, padding, fc2, x)
+    products = _expansion(x, norm, fc1, padding), _contraction(x, padding, fc2, x)
     if not torch.is_grad_enabled():
         return mlp_forward(x, *products, (None, None, None))
     return _MLP.apply(*products, x, *_parameters(fc1, norm), *_parameters(fc2))
-
-
-def _why_not(x: Tensor, norm: Any, linear: Any, inputs: int) -> str | None:
-    dtype = compute_dtype(x)
-    if reason := why_not_kernel(x):
-        return reason
-    if dtype not in HALF or x.shape[-1] > WIDEST_INPUT:
-        return "cuBLAS does this product as well"
-    if not is_plain(linear, nn.Linear) or linear.in_features != inputs:
-        return "the linear layer is customised"
-    if norm is not None and x.dtype != dtype:
-        return "the norm's input is not in half precision"
-    return (None if norm is None else why_not_norm(x, norm, inputs)) or why_not_weights(x, linear)
-
-
-def _why_not_mlp(
-    x: Tensor, norm: Any, fc1: Any, fc2: Any, dim: int, padding: Padding
-) -> str | None:
-    if x.shape[-1] > WIDEST_MLP:
-        return f"a row of more than {WIDEST_MLP} channels doesn't fit in registers"
-    return _why_not(x, norm, fc1, dim) or _why_not(x, None, fc2, fc1.out_features)
-
-
-norm_linear = FastPath(_norm_linear, lambda x, norm, linear, dim, _: _why_not(x, norm, linear, dim))
-linear_add = FastPath(
-    _linear_add,
-    lambda hidden, padding, _, linear, x: _why_not(
-        hidden, None, linear, hidden.shape[-1] // padding.padded * padding.size
-    ),
-)
-mlp = FastPath(_mlp, _why_not_mlp)

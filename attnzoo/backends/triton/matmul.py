@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import matmul_kernels as kernels
-from .runtime import Constants, block_size, cdiv, hardware, launch, splits_for
+from .backend import hardware
+from .runtime import Constants, block_size, cdiv, launch, splits_for
 from .weights import Parameters, Side, gather_gradients, prepare
 
 Kind = Literal["norm", "forward", "mlp", "conv", "input", "weight"]

@@ -5,20 +5,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from ...ops.linear import is_plain
+from ...fusion.weights import Norm
 from ..eager import first_order
-from .runtime import (
-    block_size,
-    cdiv,
-    launch,
-    load_rows,
-    store_rows,
-    why_not_kernel,
-    why_not_weights,
-)
+from .backend import RIVALS_TORCH, TRITON, why_not_weights
+from .runtime import block_size, cdiv, launch, load_rows, store_rows
 from .sums import total_of
 
 WIDEST_NORM = 512
@@ -78,17 +70,14 @@ class _LayerNorm(torch.autograd.Function):
         return dx, dgain, None if shift is None else dshift, None
 
 
-def why_not_norm(x: Tensor, norm: Any, dim: int) -> str | None:
-    if reason := why_not_kernel(x):
-        return reason
-    if not is_plain(norm, nn.LayerNorm) or norm.weight is None or norm.weight.shape != (dim,):
-        return "the norm is customised"
-    if x.shape[-1] > WIDEST_NORM:
-        return f"its norms are at most {WIDEST_NORM} wide"
-    return why_not_weights(x, norm)
+def why_not_norm(x: Tensor, norm: Norm) -> str | None:
+    if not norm.centres:
+        return "its norms subtract the mean"
+    if not len(norm.weight) <= x.shape[-1] <= WIDEST_NORM:
+        return f"its norms fit their input, and are at most {WIDEST_NORM} wide"
+    return why_not_weights(x, norm.weight, norm.bias)
 
 
-layer_norm = FastPath(
-    lambda x, norm, dim: _LayerNorm.apply(x.contiguous(), norm.weight, norm.bias, norm.eps),
-    why_not_norm,
-)
+@TRITON.kernel("layer_norm", why_not_norm, rivals_torch=RIVALS_TORCH)
+def _layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    return _LayerNorm.apply(x.contiguous(), norm.weight, norm.bias, norm.eps)

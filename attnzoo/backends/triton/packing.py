@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
-from .runtime import cdiv, launch, load_rows, pixel_rows, store_rows, why_not_kernel
+from .backend import RIVALS_TORCH, TRITON, why_not_kernel
+from .runtime import cdiv, launch, load_rows, pixel_rows, store_rows
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -24,16 +24,14 @@ def _stack(
         store_rows(Packed, (pixel * 3 + i) * WIDTH, pixel < pixels, first, WIDTH, parts[i])
 
 
+def _why_not(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    return "it has no gradient" if torch.is_grad_enabled() else why_not_kernel(q, k, v)
+
+
+@TRITON.kernel("pack", _why_not, rivals_torch=RIVALS_TORCH)
 def _pack(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     parts, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
     packed = q.new_empty(*q.shape[:3], 3, *q.shape[3:])
     pixels, width = q.shape[:3].numel(), q.shape[3:].numel()
     launch(_stack, (cdiv(pixels, 32), cdiv(width, 64)), *parts, packed, pixels, width, *spacings)
     return packed
-
-
-def _why_not(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    return "it has no gradient" if torch.is_grad_enabled() else why_not_kernel(q, k, v)
-
-
-pack = FastPath(_pack, _why_not)

@@ -6,20 +6,11 @@ import torch
 from torch import Tensor
 
 from ...ops.box import Box
-from ...ops.dispatch import FastPath
 from ..eager import first_order
 from . import box as sliding
+from .backend import TRITON, why_not_head, why_not_kernel
 from .pooled_kernels import pool, pooled_backward, pooled_forward, unpool
-from .runtime import (
-    block_size,
-    cdiv,
-    launch,
-    pixel_pair,
-    pixel_rows,
-    splits_for,
-    why_not_head,
-    why_not_kernel,
-)
+from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for
 from .sums import total_of
 
 LARGEST_GRID = 8
@@ -98,6 +89,7 @@ def _why_not(
     return why_not_kernel(q, k, v, bias) or sliding.why_not(q, k, v, bias, box, scale)
 
 
+@TRITON.kernel("tea_attention", _why_not)
 def _tea(
     q: Tensor,
     k: Tensor,
@@ -111,8 +103,10 @@ def _tea(
     return _Pooled.apply(q, k, v, bias, alpha, box, scale, grid, torch.is_grad_enabled())
 
 
-tea_attention = FastPath(_tea, _why_not)
-downsampled_attention = FastPath(
-    lambda q, k, v, scale, grid: _tea(q, k, v, None, None, scale, grid, None),
-    lambda q, k, v, scale, grid: _why_not(q, k, v, None, None, scale, grid),
-)
+def _why_not_downsampled(q: Tensor, k: Tensor, v: Tensor, scale: float, grid: int) -> str | None:
+    return _why_not(q, k, v, None, None, scale, grid)
+
+
+@TRITON.kernel("downsampled_attention", _why_not_downsampled)
+def _downsampled(q: Tensor, k: Tensor, v: Tensor, scale: float, grid: int) -> Tensor:
+    return _tea(q, k, v, None, None, scale, grid, None)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.dispatch import FastPath
 from ..eager import first_order
+from .backend import TRITON, why_not_kernel
 from .resample_kernels import Plan, predict_taps, sample, source_gradient
-from .runtime import cdiv, launch, pixel_pair, why_not_kernel
+from .runtime import cdiv, launch, pixel_pair
 from .sums import total_of
 
 LARGEST_KERNEL, LARGEST_RADIUS = 5, 27
@@ -54,10 +54,12 @@ class _Resample(torch.autograd.Function):
         return *dkv.unbind(3), *total_of(partial), None
 
 
-def _why_not(k: Tensor, v: Tensor, k_weight: Tensor, v_weight: Tensor, radius: int) -> str | None:
-    if k_weight.shape[-1] > LARGEST_KERNEL or radius > LARGEST_RADIUS:
+def _why_not(k: Tensor, v: Tensor, weights: Any, radius: int, _: Any) -> str | None:
+    if weights[0].shape[-1] > LARGEST_KERNEL or radius > LARGEST_RADIUS:
         return f"its kernel is at most {LARGEST_KERNEL}, and its radius at most {LARGEST_RADIUS}"
-    return why_not_kernel(k, v, k_weight, v_weight)
+    return why_not_kernel(k, v, *weights)
 
 
-resample_pair = FastPath(_Resample.apply, _why_not)
+@TRITON.kernel("resample_pair", _why_not)
+def _resample_pair(k: Tensor, v: Tensor, weights: Any, radius: int, _: Any) -> tuple[Tensor, ...]:
+    return _Resample.apply(k, v, *weights, radius)

@@ -1,72 +1,17 @@
 """What every kernel's launcher and body need."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.precision import HALF, compute_dtype
-from ..eager import why_not_eager
+from .backend import INTERPRETING, hardware
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(INTERPRETING)
 LOG2E = tl.constexpr(1.4426950408889634)
-
-if torch.cuda.is_available() and not INTERPRETED:
-    # Triton builds its driver with a C compiler. Without one this import fails, and dispatch then
-    # passes the backend over; a failure at the first launch would end the user's call.
-    _ = triton.runtime.driver.active
-
-
-class Hardware(NamedTuple):
-    multiprocessors: int
-    roomy: bool  # a program may have 160 KB of shared memory, as on an A100, rather than 99
-
-
-@cache
-def hardware(device: torch.device) -> Hardware:
-    if device.type != "cuda":
-        return Hardware(4, True)
-    gpu = torch.cuda.get_device_properties(device)
-    roomy = gpu.shared_memory_per_block_optin >= 160 * 1024  # type: ignore[attr-defined]
-    return Hardware(gpu.multi_processor_count, roomy)
-
-
-def why_unavailable(device: torch.device) -> str | None:
-    if INTERPRETED:
-        return None
-    if device.type != "cuda" or torch.version.hip:
-        return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1 to check it slowly on a CPU"
-    if torch.cuda.get_device_capability(device)[0] < 8:
-        return "it needs a GPU of compute capability 8.0 or more"
-    return None
-
-
-def why_not_dtype(dtype: torch.dtype) -> str | None:
-    if dtype not in (*HALF, torch.float32):
-        return f"it has no kernels for {dtype}"
-    return "Triton's interpreter lacks bfloat16" if INTERPRETED and dtype == HALF[0] else None
-
-
-def why_not_kernel(x: Tensor, *others: Tensor | None) -> str | None:
-    return why_not_eager(x, *others) or why_not_dtype(compute_dtype(x))
-
-
-def why_not_head(q: Tensor, room: int = 512) -> str | None:
-    """`room` is the most bytes of a head for which a kernel's tiles fit a roomy GPU."""
-    most = min((room if hardware(q.device).roomy else room // 2) // q.element_size(), 128)
-    size = q.shape[-1]
-    return f"its heads have at most {most} channels here, not {size}" if size > most else None
-
-
-def why_not_weights(x: Tensor, module: Any) -> str | None:
-    """`why_not_kernel`, for a kernel that reads a module's weight and bias in place."""
-    vectors = [w for w in (module.weight, module.bias) if w is not None and w.ndim <= 2]
-    if not all(w.is_contiguous() for w in vectors):
-        return "a parameter is not dense"
-    return why_not_kernel(x, module.weight, module.bias)
 
 
 class Constants:

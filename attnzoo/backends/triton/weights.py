@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.padding import Padding
+from ...fusion.padding import Padding
 from .runtime import Constants, block_size, cdiv, launch, unpadded
 from .sums import total_of
 

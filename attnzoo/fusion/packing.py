@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import operator, transformed
+from ..dispatch import operator, transformed
 
 
-@operator()
+@operator(maps="q k v")
 def pack(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.stack([q, k, v], 3)
 

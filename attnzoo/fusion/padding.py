@@ -5,11 +5,13 @@ Padding lives only in activations. Parameters keep their published shapes.
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dispatch import forced_backend
-from .precision import HALF, compute_dtype
+from ..dispatch.fusable import fusing
+from ..dispatch.settings import backends_for
+from ..ops.precision import HALF, compute_dtype
 
 
 class Padding(NamedTuple):
@@ -30,10 +32,13 @@ class Padding(NamedTuple):
         groups = x.unflatten(-1, (x.shape[-1] // self.padded, self.padded))
         return groups[..., : self.size].flatten(-2)
 
+    def real_channels(self, x: Tensor) -> Tensor:
+        """Which channels of a padded `x` are not padding."""
+        return torch.arange(x.shape[-1], device=x.device) % self.padded < self.size
+
 
 def aligned(size: int, like: Tensor) -> Padding:
     """The padding that pays for `size` channels computed from `like`: 30 to 32, 180 to 192."""
-    backend = forced_backend() or ("triton" if like.is_cuda else None)
-    if backend != "triton" or compute_dtype(like) not in HALF:
+    if compute_dtype(like) not in HALF or backends_for(like.device)[0] != "triton" or not fusing():
         return Padding(size, size)
     return Padding(size, size + -size % (16 if size <= 128 else 64))

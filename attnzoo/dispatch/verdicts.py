@@ -1,0 +1,123 @@
+"""A compiled kernel variant serves only once it has passed a check on this machine."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+
+import torch
+
+from ..memory import is_out_of_memory
+from .registry import BACKENDS
+from .settings import use_backend
+from .store import Store, digest
+from .trial import Trial, Verdict
+from .variants import Variant, mapped, without_sizes
+
+CRASHED = "ended the process that was checking it"
+_ADVICE = "`attnzoo doctor --check` checks the kernels again, and writes a bug report"
+
+time_every_kernel = False
+"""Set by `doctor --check`, in a process of its own."""
+
+store_for = cache(Store)
+_verdicts: dict[Variant, Verdict] = {}
+_warned: set[str] = set()
+
+
+class KernelWarning(RuntimeWarning):
+    """One of our kernels failed on this machine, so a slower path gives its results."""
+
+
+def refusal(backend: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"the {backend} backend can't run this call: {reason}")
+
+
+def why_rejected(variant: Variant, forced: bool) -> str | None:
+    """None if the kernel may serve. If it is `forced` and faulty, this raises."""
+    verdict = _verdicts.get(variant) or _stored_or_checked(variant)
+    if isinstance(verdict, str):
+        if forced:
+            raise refusal(variant.backend, verdict)
+        return verdict
+    if verdict.fault is None:
+        return "torch's own kernel is faster here" if verdict.slower and not forced else None
+    reason = f"its kernel {verdict.kernel} {verdict.fault}"
+    if forced:
+        raise refusal(variant.backend, reason)
+    if variant.backend not in _warned:  # one fault in shared code fails many kernels
+        _warned.add(variant.backend)
+        message = f"attnzoo is not using part of its {variant.backend} backend: {reason}"
+        warnings.warn(f"{message}. Results are unaffected. {_ADVICE}", KernelWarning, stacklevel=2)
+    return reason
+
+
+def reject(variant: Variant, error: Exception, forced: bool) -> None:
+    """For a kernel that raised after it had passed. That may not last, so it isn't stored."""
+    _verdicts[variant] = Verdict(str(variant), _raised(error))
+    why_rejected(variant, forced)
+
+
+def _stored_or_checked(variant: Variant) -> Verdict | str:
+    """The verdict, or why there can be none just now."""
+    store, checks = store_for(variant.backend, variant.device), BACKENDS[variant.backend].checks
+    compiled = variant if checks and checks.compiles_sizes else mapped(without_sizes, variant)
+    key = digest(repr(compiled._replace(device=torch.device(variant.device.type))))
+    verdict: Verdict | str | None = store.get(key)
+    if verdict is None:
+        if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return "its kernel is unchecked, and can't be checked while a CUDA graph is captured"
+        _synchronize(variant.device)  # an earlier fault on the device is not this kernel's
+        # A new thread has none of the caller's modes, autocast, hooks, stream or profiler.
+        with ThreadPoolExecutor(1) as thread:
+            verdict = thread.submit(_check, variant, store, key).result()
+    if isinstance(verdict, Verdict):
+        _verdicts[variant] = verdict
+    return verdict
+
+
+def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
+    device = torch.cuda.device(variant.device) if variant.device.type == "cuda" else nullcontext()
+    with store.locked(), use_backend("portable"), device:
+        if verdict := store.get(key):
+            return verdict
+        # Kernels share code, so after one crash no other is risked in a user's process.
+        if attempt := store.fatal_attempt():
+            return Verdict(attempt[1], f"{CRASHED}, so no new kernel is tried")
+        try:
+            trial = Trial(variant)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return f"its kernel can't be checked, since the portable path {_raised(error)}"
+        store.begin(key, str(variant))
+        try:
+            verdict = trial.verdict(time_every_kernel)
+        except Exception as error:
+            if is_out_of_memory(error):
+                store.end()
+                raise
+            _synchronize(variant.device)  # after a bad address it raises, and the attempt stays
+            verdict = Verdict(str(variant), _raised(error))
+        store.put(key, verdict)
+        store.end()
+        return verdict
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _raised(error: Exception) -> str:
+    # A compiler's message ends with the cause.
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"raised {type(error).__name__}: {last_line[:200]}"
+
+
+def stored_verdicts(backend: str, device: torch.device) -> list[Verdict]:
+    """All that the checks of one backend have found on this device, a crash included."""
+    store = store_for(backend, device)
+    with store.locked():
+        attempt = store.fatal_attempt()
+    return [*([Verdict(attempt[1], CRASHED)] if attempt else []), *store.verdicts()]

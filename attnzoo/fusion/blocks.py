@@ -1,0 +1,94 @@
+"""The fusions for our blocks. Each gives its block's formula, or None to let that run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import blocks
+from ..blocks.adaptive import Offsets
+from ..blocks.downsampled import Polyphase, Slots
+from ..dispatch.fusable import FUSIONS
+from ..ops import channel_attention
+from ..ops.box import Box
+from . import operators
+from .layers import read_depthwise
+from .packing import unpack_qkv
+from .padding import Padding, aligned
+from .weights import Linear, Norm, read
+
+_PADS_HEADS = (
+    blocks.GlobalAttention,
+    blocks.WindowAttention,
+    blocks.SlidingAttention,
+    blocks.AdaptiveAttention,
+    blocks.DownsampledAttention,
+    blocks.TEAttention,
+)
+_WINDOWS = blocks.WindowAttention.attend
+
+
+def _projections(block: Any) -> tuple[Linear, Linear] | None:
+    qkv, proj = read(block.qkv, Linear), read(block.proj, Linear)
+    return None if qkv is None or proj is None or qkv.weight.shape[1] != block.dim else (qkv, proj)
+
+
+def _qkv_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+    if (projections := _projections(block)) is None:
+        return None
+    # A subclass's `attend` may be wrong for padded heads, so `pads_heads` is not inherited.
+    pads = type(block).__dict__.get("pads_heads", type(block) in _PADS_HEADS)
+    heads = aligned(block.head_dim, x) if pads else Padding(block.head_dim, block.head_dim)
+    layer = (x, norm, *projections, block.num_heads, heads)
+    if getattr(block.attend, "__func__", None) is not _WINDOWS or block.scale is None:
+        return operators.attention_layer(*layer, block.attend)
+    box = Box(block.window_size, False, block.shift)
+    box.check()
+    return operators.window_layer(*layer, block.bias, box, float(block.scale))
+
+
+def _channel_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+    projections, conv = _projections(block), read_depthwise(block.depthwise)
+    if projections is None or conv is None:
+        return None
+    heads = aligned(block.dim // block.num_heads, x)
+    qkv, x = operators.linear_depthwise(x, norm, projections[0], conv, heads)
+    q, k, v = unpack_qkv(qkv.unflatten(3, (3, block.num_heads, heads.padded)))
+    mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
+    out = channel_attention(q, k, v, block.temperature, mask).flatten(3)
+    return operators.linear_add(out, heads, False, projections[1], None if norm is None else x)
+
+
+def _group_layer(layer: Any, x: Tensor) -> Tensor | None:
+    qkv, proj = read(layer.qkv, Linear), read(layer.proj, Linear)
+    fits = x.shape[3:] == (len(layer.group), layer.dim) and (proj is None) == (layer.proj is None)
+    if qkv is None or not fits:
+        return None
+    size = layer.dim // layer.num_heads
+    heads = Padding(size, size) if layer.windows.literal else aligned(size, x)
+    packed = operators.norm_linear(x.flatten(2, 3), None, qkv, heads)[0].unflatten(2, x.shape[2:4])
+    q, k, v = packed.unflatten(4, (3, layer.num_heads, heads.padded)).unbind(4)
+    out = layer.windows(q, k, v, layer.qkv).flatten(4)
+    if proj is None:
+        return heads.crop(out)
+    return operators.linear_add(out.flatten(2, 3), heads, False, proj, None).view(x.shape)
+
+
+def _offsets(offsets: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    heads = Padding(len(offsets.key) // k.shape[3], k.shape[4])
+    return operators.resample_pair(k, v, (offsets.key, offsets.value), offsets.radius, heads)
+
+
+def _pooling(pooling: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
+    heads = Padding(pooling.dim // k.shape[3], k.shape[4])
+    if heads.size == heads.padded:
+        return None
+    keys, values = pooling.forward(heads.crop(k), heads.crop(v))
+    return heads.pad(keys), heads.pad(values)
+
+
+FUSIONS[blocks.QKVAttention.forward] = _qkv_attention
+FUSIONS[blocks.ChannelAttention.forward] = _channel_attention
+FUSIONS[blocks.GroupLayer.forward] = _group_layer
+FUSIONS[Offsets.forward] = _offsets
+FUSIONS[Polyphase.forward] = FUSIONS[Slots.forward] = _pooling

@@ -1,0 +1,156 @@
+"""Several steps of a transformer layer as one operator, so that a kernel may do them in one pass.
+
+The residual stream `x` may carry zero channels after its real ones. `padding` describes those of
+the hidden layer.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..dispatch import operator
+from ..ops.attention import window_attention
+from ..ops.box import Box
+from ..ops.precision import no_autocast
+from ..ops.resample import resample, smooth_pixels
+from .packing import unpack_qkv
+from .padding import Padding
+from .weights import Conv, Linear, Norm
+
+
+def _real_stream(x: Tensor, norm: Norm | None, *linear: Any) -> Tensor:
+    dim = linear[0].weight.shape[1] if norm is None else len(norm.weight)
+    return Padding(dim, x.shape[-1]).real_channels(x)
+
+
+def _real_hidden(x: Tensor, *args: Any) -> Tensor:
+    return next(each for each in args if isinstance(each, Padding)).real_channels(x)
+
+
+@operator(maps="x", real_channels=_real_stream)
+def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    padding = Padding(len(norm.weight), x.shape[-1])
+    return padding.pad(norm(padding.crop(x)).to(x.dtype))
+
+
+@operator(maps="x", real_channels=_real_stream)
+def norm_linear(
+    x: Tensor, norm: Norm | None, linear: Linear, padding: Padding
+) -> tuple[Tensor, Tensor]:
+    """linear(norm(x)), and `x` itself.
+
+    Take the residual from there: a kernel then sums the two gradients of `x` as it goes.
+    """
+    real = Padding(linear.weight.shape[1], x.shape[-1]).crop(x)
+    return padding.pad(linear(real if norm is None else norm(real))), x
+
+
+@operator(maps="hidden x", real_channels=_real_hidden)
+def linear_add(
+    hidden: Tensor, padding: Padding, gelu: bool, linear: Linear, x: Tensor | None
+) -> Tensor:
+    """x + linear(hidden), where `hidden` may pass through a GELU first."""
+    hidden = padding.crop(hidden)
+    y = linear(F.gelu(hidden) if gelu else hidden)
+    return y if x is None else x + Padding(y.shape[-1], x.shape[-1]).pad(y)
+
+
+@operator(maps="x", real_channels=_real_stream)
+def mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, padding: Padding) -> Tensor:
+    """x + fc2(gelu(fc1(norm(x))))"""
+    hidden, x = norm_linear(x, norm, fc1, padding)
+    return linear_add(hidden, padding, True, fc2, x)
+
+
+@operator(maps="x", real_channels=_real_hidden)
+def depthwise_conv(x: Tensor, conv: Conv, padding: Padding, gated: bool) -> Tensor:
+    """Convolves each channel by itself. `gated` returns gelu(one half) · the other half."""
+    y = conv(padding.crop(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    if gated:
+        gate, value = y.chunk(2, -1)
+        y = F.gelu(gate) * value
+    return padding.pad(y)
+
+
+@operator(maps="x", real_channels=_real_stream)
+def linear_depthwise(
+    x: Tensor, norm: Norm | None, linear: Linear, conv: Conv, padding: Padding
+) -> tuple[Tensor, Tensor]:
+    """`norm_linear`, whose first result goes on through `conv`."""
+    wide, x = norm_linear(x, norm, linear, padding)
+    return depthwise_conv(wide, conv, padding, False), x
+
+
+@operator(maps="x", real_channels=_real_stream)
+def gated_mlp(
+    x: Tensor, norm: Norm, fc1: Linear, conv: Conv, fc2: Linear, padding: Padding
+) -> Tensor:
+    """x + fc2(gelu(a) · b), where a and b are the halves of conv(fc1(norm(x)))."""
+    hidden, x = norm_linear(x, norm, fc1, padding)
+    return linear_add(depthwise_conv(hidden, conv, padding, True), padding, False, fc2, x)
+
+
+@operator(maps="x residual")
+def convolve(x: Tensor, conv: Any, shuffle: int, residual: Tensor | None, exact: bool) -> Tensor:
+    """`fusion.convolve`. Its definition also takes a module, where a kernel takes only a `Conv`."""
+    channels = conv.weight.shape[1] * conv.groups if isinstance(conv, Conv) else conv.in_channels
+    maps = x[..., :channels].permute(0, 3, 1, 2)
+    with no_autocast(x) if exact else nullcontext():
+        y = conv(maps.to(conv.weight.dtype) if exact else maps).permute(0, 2, 3, 1)
+    if shuffle > 1:
+        batch, height, width, outputs = y.shape
+        parts = y.unflatten(3, (outputs // shuffle**2, shuffle, shuffle)).permute(0, 1, 4, 2, 5, 3)
+        y = parts.reshape(batch, height * shuffle, width * shuffle, outputs // shuffle**2)
+    return y if residual is None else residual + Padding(y.shape[3], residual.shape[3]).pad(y)
+
+
+def attention_layer(
+    x: Tensor,
+    norm: Norm | None,
+    qkv: Linear,
+    proj: Linear,
+    num_heads: int,
+    heads: Padding,
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """proj(attend(*qkv(x))), or given a `norm`, x + the same of norm(x)."""
+    packed, x = norm_linear(x, norm, qkv, heads)
+    out = attend(*unpack_qkv(packed.unflatten(3, (3, num_heads, heads.padded))))
+    return linear_add(out.flatten(3), heads, False, proj, None if norm is None else x)
+
+
+@operator("fused attention", maps="x", real_channels=_real_stream)
+def window_layer(
+    x: Tensor,
+    norm: Norm | None,
+    qkv: Linear,
+    proj: Linear,
+    num_heads: int,
+    heads: Padding,
+    bias: Tensor | None,
+    box: Box,
+    scale: float,
+) -> Tensor:
+    """`attention_layer` for fixed windows, whose q, k and v a kernel may keep to itself."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return window_attention(q, k, v, box.window, box.shift, bias, scale=scale)
+
+    return attention_layer(x, norm, qkv, proj, num_heads, heads, attend)
+
+
+def _both_smooth(k: Tensor, v: Tensor, weights: Any, radius: int, heads: Padding) -> Tensor:
+    k, v = heads.crop(k), heads.crop(v)
+    return smooth_pixels(k, weights[0], radius) & smooth_pixels(v, weights[1], radius)
+
+
+@operator(maps="k v", real_channels=_real_hidden, smooth=_both_smooth)
+def resample_pair(
+    k: Tensor, v: Tensor, weights: tuple[Tensor, Tensor], radius: int, heads: Padding
+) -> tuple[Tensor, Tensor]:
+    """`ops.resample` of keys and values, each with its own weight."""
+    k, v = resample(heads.crop(k), weights[0], radius), resample(heads.crop(v), weights[1], radius)
+    return heads.pad(k), heads.pad(v)
