@@ -1,4 +1,4 @@
-"""Keeps benchmark results, and rewrites the tables and plots of docs/performance.md."""
+"""Keeps benchmark results, and rewrites the tables and plots of docs/benchmarks.md."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from . import results, tables
 from .targets import PASSES, SECTIONS, TARGETS
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 START, END = "<!-- results: written by benchmarks.report -->", "<!-- end of results -->"
 
 
@@ -31,6 +31,7 @@ def plot(rows, path):
     axes.set_xlim(0, 1.45 * max(*ratios, 1))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=100, metadata={"Software": None})
     return True
 
@@ -44,7 +45,7 @@ def device_section(rows, folder):
         f"In {dtype}, with torch {versions}.{unmeasured}",
         tables.targets(rows),
     ]
-    picture = f"speed-{results.slug(device)}.png"
+    picture = f"pictures/speed-{results.slug(device)}.png"
     if plot(rows, folder / picture):
         parts.append(f"![Speed-up over the best peer for each target]({picture})")
     details = {title: tables.section_table(rows, name) for name, title in SECTIONS.items()}

@@ -13,7 +13,7 @@ CPU = {"name": "Some CPU", "kind": "cpu", "torch": "2.11.0"}
 @pytest.fixture
 def write(tmp_path):
     """Reports one more run of forward passes, and returns the page."""
-    page = tmp_path / "performance.md"
+    page = tmp_path / "benchmarks.md"
     page.write_text(f"Before\n{report.START}\nstale\n{report.END}\nAfter\n")
 
     def add(device, hour, times, not_run=()):
@@ -74,6 +74,12 @@ def test_a_gpus_targets_are_listed_until_it_is_measured(write):
     assert "None of our figures" in page.partition("## H100")[2]
     assert line(page, "Sliding 15 | forward").split(" | ")[2:4] == ["–", "NATTEN 0.21.7 0.205 ‡"]
     assert "None of our figures" not in write(H100, 1, ours)
+
+
+def test_the_plot_is_where_the_page_looks_for_it(write, tmp_path):
+    times = {("operators", "sliding15", "ours"): 10, ("operators", "sliding15", "SDPA"): 40}
+    assert "](pictures/speed-some-cpu.png)" in write(CPU, 1, times)
+    assert (tmp_path / "pictures" / "speed-some-cpu.png").is_file()
 
 
 def test_another_file_is_refused(tmp_path):
