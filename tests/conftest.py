@@ -1,9 +1,11 @@
 import os
+from functools import cache
 
 import pytest
 import torch
 
 from attnzoo import registry
+from attnzoo.dispatch import settings, verdicts
 
 # Triton reads this when a kernel is defined, so it must be set before anything imports one.
 if not torch.cuda.is_available():
@@ -31,3 +33,25 @@ def device():
 def own_registry(monkeypatch):
     """Blocks that a test registers are forgotten after it."""
     monkeypatch.setattr(registry, "_blocks", dict(registry._blocks))
+
+
+@pytest.fixture
+def new_process(monkeypatch, tmp_path):
+    """No kernel has been checked yet. Calling it forgets all that is not on disk."""
+    monkeypatch.setenv("ATTNZOO_CACHE", str(tmp_path / "cache"))
+
+    def restart():
+        monkeypatch.setattr(verdicts, "store_for", cache(verdicts.Store))
+        monkeypatch.setattr(verdicts, "_verdicts", {})
+        monkeypatch.setattr(verdicts, "_warned", set())
+
+    restart()
+    return restart
+
+
+@pytest.fixture
+def gpu_route(monkeypatch):
+    """Calls on a CPU go to the backends in the GPU's order, and so to Triton's interpreter."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        monkeypatch.setitem(settings.FASTEST_FIRST, "cpu", settings.FASTEST_FIRST["cuda"])

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import platform
 import time
 from collections.abc import Iterator
@@ -12,16 +11,11 @@ from pathlib import Path
 
 import torch
 
+from ..folders import cache_root
 from .registry import BACKENDS
 from .trial import Verdict
 
 PATIENCE = 600  # seconds; no check takes this long
-
-
-def cache_root() -> Path:
-    """Where the project keeps what it can compute again."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "attnzoo-cache"
-    return Path(os.environ.get("ATTNZOO_CACHE") or default).expanduser()
 
 
 def digest(text: str) -> str:
@@ -44,6 +38,7 @@ class Store:
         self.folder = cache_root() / "kernels" / f"{backend}-{digest(machine)}"
         self._attempt = self.folder / f"{digest(platform.node())}.attempt"
         self._known: dict[str, Verdict] = {}
+        self._attempting = False
 
     def get(self, key: str) -> Verdict | None:
         with suppress(OSError, ValueError, TypeError):  # none yet, or half of one
@@ -75,10 +70,13 @@ class Store:
         """Records an attempt, which stays if the process dies before `end`."""
         with suppress(OSError):
             self._attempt.write_text(f"{key} {kernel}", "utf-8")
+        self._attempting = True
 
     def end(self) -> None:
-        with suppress(OSError):
-            self._attempt.unlink()
+        if self._attempting:  # or the record is another process's
+            self._attempting = False
+            with suppress(OSError):
+                self._attempt.unlink()
 
     def fatal_attempt(self) -> tuple[str, str] | None:
         """The key and kernel of a check that never ended. Hold the lock, or it may be running."""
@@ -90,7 +88,7 @@ class Store:
                     return key, kernel
         return None
 
-    def clear(self) -> None:
+    def remove(self, pattern: str) -> None:
         self._known.clear()
-        for file in [*self.folder.glob("*.json"), *self.folder.glob("*.attempt")]:
+        for file in self.folder.glob(pattern):
             file.unlink(missing_ok=True)

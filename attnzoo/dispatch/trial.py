@@ -65,7 +65,7 @@ class Trial:
             return Verdict(name, "gave two different results for one input", error)
         doubtful = not error <= TOLERANCE[self.variant.dtype]
         own = self._error(self._by_image(exact=False)) if doubtful or timed else None
-        if doubtful and not (own is not None and math.isfinite(error) and error <= SLACK * own):
+        if doubtful and not (own is not None and error <= SLACK * own < math.inf):
             return Verdict(name, f"is wrong, by a relative error of {error:.2g}", error, own)
         if not (timed or self.kernel.rivals_torch):
             return Verdict(name, None, error, own)

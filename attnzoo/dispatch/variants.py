@@ -43,9 +43,18 @@ class Variant(NamedTuple):
         return max([*dtypes, self.autocast or torch.float64], key=lambda x: torch.finfo(x).eps)
 
     def __str__(self) -> str:
-        shape, dtype = self.arguments[0].shape, str(self.dtype).removeprefix("torch.")
-        passes = "with gradients" if self.gradients else "forward"
-        return f"{self.operator} ({'×'.join(map(str, shape))}, {dtype}, {passes})"
+        dtype = str(self.dtype).removeprefix("torch.")
+        passes = ", with gradients" if self.gradients else ""
+        return f"{self.operator}{_briefly(self.arguments)} in {dtype}{passes}"
+
+
+def _briefly(x: Any) -> str:
+    if isinstance(x, Map | Weight):
+        return "×".join(map(str, x.shape))
+    if not isinstance(x, tuple):
+        return str(x)
+    name = "" if type(x) is tuple else type(x).__name__
+    return f"{name}({', '.join(_briefly(item) for item in x if item is not float)})"
 
 
 def variant_of(backend: str, op: Operator, args: tuple[Any, ...]) -> Variant:

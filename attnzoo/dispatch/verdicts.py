@@ -1,15 +1,18 @@
 """A compiled kernel variant serves only once it has passed a check on this machine."""
 
+import signal
+import threading
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
 
 from ..memory import is_out_of_memory
-from .registry import BACKENDS
-from .settings import use_backend
+from .registry import BACKENDS, why_unavailable
+from .settings import backends_for, use_backend
 from .store import Store, digest
 from .trial import Trial, Verdict
 from .variants import Variant, mapped, without_sizes
@@ -65,15 +68,35 @@ def _stored_or_checked(variant: Variant) -> Verdict | str:
     key = digest(repr(compiled._replace(device=torch.device(variant.device.type))))
     verdict: Verdict | str | None = store.get(key)
     if verdict is None:
-        if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if _capturing(variant.device):
             return "its kernel is unchecked, and can't be checked while a CUDA graph is captured"
         _synchronize(variant.device)  # an earlier fault on the device is not this kernel's
         # A new thread has none of the caller's modes, autocast, hooks, stream or profiler.
-        with ThreadPoolExecutor(1) as thread:
+        with _not_a_crash_if_stopped(store), ThreadPoolExecutor(1) as thread:
             verdict = thread.submit(_check, variant, store, key).result()
     if isinstance(verdict, Verdict):
         _verdicts[variant] = verdict
     return verdict
+
+
+@contextmanager
+def _not_a_crash_if_stopped(store: Store) -> Iterator[None]:
+    """A scheduler or a closed terminal may end the process during a check, and it still does."""
+
+    def stop(number: int, _: object) -> None:
+        store.end()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    fatal = [x for x in signal.Signals if x.name in names and signal.getsignal(x) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
@@ -104,6 +127,10 @@ def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
         return verdict
 
 
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -115,9 +142,35 @@ def _raised(error: Exception) -> str:
     return f"raised {type(error).__name__}: {last_line[:200]}"
 
 
-def stored_verdicts(backend: str, device: torch.device) -> list[Verdict]:
-    """All that the checks of one backend have found on this device, a crash included."""
-    store = store_for(backend, device)
-    with store.locked():
-        attempt = store.fatal_attempt()
-    return [*([Verdict(attempt[1], CRASHED)] if attempt else []), *store.verdicts()]
+def _stores(device: torch.device) -> dict[str, Store]:
+    available = [name for name in backends_for(device) if why_unavailable(name, device) is None]
+    return {name: store_for(name, device) for name in available if BACKENDS[name].checks}
+
+
+def stored_verdicts(device: torch.device) -> dict[str, list[Verdict]]:
+    """For each of the device's backends, all that its checks have found, a crash included."""
+    found = {}
+    for name, store in _stores(device).items():
+        with store.locked():
+            attempt = store.fatal_attempt()
+        found[name] = [*([Verdict(attempt[1], CRASHED)] if attempt else []), *store.verdicts()]
+    return found
+
+
+def forget_verdicts(device: torch.device) -> None:
+    """So that the next process checks every kernel again."""
+    for store in _stores(device).values():
+        with store.locked():
+            store.remove("*.json")
+            store.remove("*.attempt")
+
+
+def confine_crash(device: torch.device) -> bool:
+    """Holds a crash against its own kernel alone, so that checks go on. False if there was none."""
+    for store in _stores(device).values():
+        with store.locked():
+            if attempt := store.fatal_attempt():
+                store.put(attempt[0], Verdict(attempt[1], CRASHED))
+                store.remove("*.attempt")
+                return True
+    return False

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # From the bottom up: a part imports only from the lines above its own.
 LAYERS = [
-    "attnzoo.suggest attnzoo.seeding attnzoo.memory",
+    "attnzoo.suggest attnzoo.seeding attnzoo.memory attnzoo.folders",
     "attnzoo.dispatch attnzoo.registry",
     "attnzoo.ops",
     "attnzoo.counting attnzoo.symmetry",
@@ -29,7 +29,7 @@ LAYERS = [
     "restorers.restoring restorers.exporting restorers.diagnostics",
     "restorers.evaluation",
     "restorers.training",
-    "restorers.ablation",
+    "restorers.ablation restorers.checkup",
     "restorers.cli",
     "restorers.__main__",
     "benchmarks",

@@ -1,5 +1,6 @@
 """The backend that the CPU's kernels register with, and what most of them ask of a call."""
 
+import llvmlite
 import numba
 import torch
 from llvmlite import binding
@@ -15,8 +16,8 @@ def _why_unavailable(device: torch.device) -> str | None:
 
 
 def _environment(_: torch.device) -> str:
-    processor = binding.get_process_triple(), binding.get_host_cpu_name(), AVX512
-    return f"{processor} {numba.__version__} {binding.llvm_version_info}"
+    processor = f"{binding.get_process_triple()}, {binding.get_host_cpu_name()}, AVX-512 {AVX512}"
+    return f"{processor}, Numba {numba.__version__}, llvmlite {llvmlite.__version__}"
 
 
 def _input_size(_: torch.device) -> tuple[int, int, int]:
