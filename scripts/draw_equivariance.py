@@ -87,7 +87,7 @@ def draw_offsets(model: str) -> None:
 
 
 def write_table() -> None:
-    lines = ["| model | declares | shift | turn | flip |", "| --- | --- | --- | --- | --- |"]
+    lines = ["| model | declares | shift | rotation | flip |", "| --- | --- | --- | --- | --- |"]
     for text in BLOCKS + RESTORERS:
         result = diagnose(**arguments(text), only="equivariance", float64=True, device="cpu")
         errors = (result.shift_error, result.turn_error, result.flip_error)
