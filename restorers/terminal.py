@@ -25,7 +25,7 @@ def note(message: str) -> None:
 
 @contextmanager
 def quiet(silent: bool = True) -> Iterator[None]:
-    """No notes and no bars, for a process whose leader says the same."""
+    """No notes and no bars, for a process whose main process says the same."""
     before, _errors.quiet = _errors.quiet, silent
     try:
         yield

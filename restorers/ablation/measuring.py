@@ -27,9 +27,9 @@ from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.tasks.base import Degradation
 from restorers.terminal import note
-from restorers.training.corpus import Corpus
+from restorers.training.data_module import DataModule
+from restorers.training.process_group import ProcessGroup
 from restorers.training.run import Run
-from restorers.training.team import Team
 from restorers.user_blocks import failure_in_user_code
 
 Place = tuple[str, int]  # a dataset's name, and an image's place in it
@@ -60,19 +60,19 @@ class Measured:
 class Evaluator:
     """The test images, and the digests by which results on them are cached."""
 
-    def __init__(self, corpus: Corpus, team: Team) -> None:
-        self.corpus, self.scale, self.device = corpus, corpus.task.scale, team.device
-        self._digests = {name: team.map(_digest, cases) for name, cases in corpus.test.items()}
+    def __init__(self, data: DataModule, group: ProcessGroup) -> None:
+        self.data, self.scale, self.device = data, data.task.scale, group.device
+        self._digests = {name: group.map(_digest, cases) for name, cases in data.test.items()}
 
     @property
     def protocol(self) -> str:
-        return str(next(iter(self.corpus.test.values()))[0].protocol)
+        return str(next(iter(self.data.test.values()))[0].protocol)
 
     def untrained(self, folder: Path) -> Measured:
         """What the input scores with no model: its bicubic enlargement, or itself."""
-        name = self.corpus.baseline_name
+        name = self.data.baseline_name
         results = ResultCache(folder / f".{name}", name)
-        return self._measure(name, None, results, lambda: self.corpus.baseline, with_crops=True)
+        return self._measure(name, None, results, lambda: self.data.baseline, with_crops=True)
 
     def trained(self, run: Run, *, with_crops: bool, with_diagnostics: bool) -> Measured:
         with (run.folder / FINAL).open("rb") as weights:
@@ -85,7 +85,7 @@ class Evaluator:
             found = results.get_or_compute(
                 "diagnostics",
                 run.config.task_identity(),
-                lambda: table_columns(net(), run.build, self.device, self.corpus.degrade),
+                lambda: table_columns(net(), run.build, self.device, self.data.degrade),
             )
         except Exception as error:  # whatever a user's block raises, the scores still stand
             cause = failure_in_user_code(error) or f"{type(error).__name__}: {error}"
@@ -94,8 +94,8 @@ class Evaluator:
 
     def comparisons(self, models: list[Measured]) -> Iterator[Comparison]:
         """`models` begins with the untrained one, whose crop may be the input over again."""
-        for name, index in shown_images(self.corpus.test):
-            pair = self.corpus.test[name][index].read()
+        for name, index in shown_images(self.data.test):
+            pair = self.data.test[name][index].read()
             square = most_detailed(pair.ground_truth, self.scale)
             untrained, *trained = (
                 Crop(each.label, each.crops[name, index], each.sets[name]["image_psnr"][index])
@@ -123,12 +123,12 @@ class Evaluator:
             (name, index): results.get_or_compute(
                 "crop", self._digests[name][index], partial(self._crop, net, name, index)
             )["png"]
-            for name, index in (shown_images(self.corpus.test) if with_crops else ())
+            for name, index in (shown_images(self.data.test) if with_crops else ())
         }
         return Measured(label, seed, sets, crops)
 
     def _score(self, net: Callable[[], nn.Module], name: str) -> dict[str, Any]:
-        evaluation = score(net(), {name: self.corpus.test[name]}, self.scale, self.device)
+        evaluation = score(net(), {name: self.data.test[name]}, self.scale, self.device)
         (scores,) = evaluation.sets
 
         def means(of: DatasetScore) -> dict[str, float]:
@@ -143,7 +143,7 @@ class Evaluator:
 
     def _crop(self, net: Callable[[], nn.Module], name: str, index: int) -> dict[str, Any]:
         """Cut from the whole image's output, since a block may see all of its input."""
-        pair = self.corpus.test[name][index].read()
+        pair = self.data.test[name][index].read()
         output = Inference(open_model(net()), self.device)(pair.degraded)
         png = most_detailed(pair.ground_truth, self.scale).cut(output.pixels, self.scale)
         return {"png": png, "tiled": output.tiles > 1}

@@ -20,10 +20,10 @@ from restorers.files import exclusive
 from restorers.models.checkpoint import FINAL
 from restorers.models.opening import open_model
 from restorers.terminal import note, progress_bars, quiet
-from restorers.training.corpus import Corpus
+from restorers.training.data_module import DataModule
 from restorers.training.loop import fit
+from restorers.training.process_group import ProcessGroup, join_group
 from restorers.training.run import Run
-from restorers.training.team import Team, join
 from restorers.training.trainer import output_folder, prepare, with_initial_task
 
 DEFAULT_RECIPE = "quick-ablation"
@@ -53,9 +53,9 @@ def ablate(
     study = checked(AblationConfig, with_initial_task(overridden(values, overrides)))
     folder = output_folder(out, name)
     again = listed(redo)
-    with join(device) as team, ExitStack() as held:
-        with quiet(not team.leads):
-            runs, corpus = team.each(lambda: _prepare(study, folder, again, team))
+    with join_group(device) as group, ExitStack() as held:
+        with quiet(not group.is_main):
+            runs, data = group.on_each(lambda: _prepare(study, folder, again, group))
 
         def claim_folder() -> None:
             held.enter_context(exclusive(folder))
@@ -63,13 +63,13 @@ def ablate(
                 if run.label in again:
                     run.retire()
 
-        team.lead(claim_folder)
-        if not all(team.gather(folder.is_dir())):
+        group.on_main(claim_folder)
+        if not all(group.all_gather(folder.is_dir())):
             raise ValueError(f"every machine must see {folder}: put --out on a shared file system")
-        evaluator = Evaluator(corpus, team)
-        measured = _train_and_measure(study, runs, evaluator, team)
+        evaluator = Evaluator(data, group)
+        measured = _train_and_measure(study, runs, evaluator, group)
         # The other processes wait, so that they don't disturb the timing.
-        return team.lead(lambda: _report(study, runs, evaluator, measured, folder))
+        return group.on_main(lambda: _report(study, runs, evaluator, measured, folder))
 
 
 def _with_rows(
@@ -91,15 +91,15 @@ def _with_rows(
 
 
 def _prepare(
-    study: AblationConfig, folder: Path, redo: Sequence[str], team: Team
-) -> tuple[list[Run], Corpus]:
+    study: AblationConfig, folder: Path, redo: Sequence[str], group: ProcessGroup
+) -> tuple[list[Run], DataModule]:
     # Seed by seed, so that a row that fails does so early.
     runs = [Run(study.run(label, seed), folder) for seed in study.seeds for label in study.rows]
     _refuse_namesakes(runs)
-    corpus = prepare(runs, redo, team.device)
-    if corpus.baseline_name in study.rows:
-        raise ValueError(f"the label {corpus.baseline_name!r} is taken by the report")
-    return runs, corpus
+    data = prepare(runs, redo, group.device)
+    if data.baseline_name in study.rows:
+        raise ValueError(f"the label {data.baseline_name!r} is taken by the report")
+    return runs, data
 
 
 def _refuse_namesakes(runs: Sequence[Run]) -> None:
@@ -115,11 +115,11 @@ def _refuse_namesakes(runs: Sequence[Run]) -> None:
 
 
 def _train_and_measure(
-    study: AblationConfig, runs: Sequence[Run], evaluator: Evaluator, team: Team
+    study: AblationConfig, runs: Sequence[Run], evaluator: Evaluator, group: ProcessGroup
 ) -> list[Measured]:
     diverged: dict[str, FloatingPointError] = {}
     bars = progress_bars()
-    bars.disable |= not team.leads  # they share a terminal
+    bars.disable |= not group.is_main  # they share a terminal
     progress = bars.add_task("runs", total=len(runs))
 
     def finish(run: Run) -> Measured | None:
@@ -129,7 +129,7 @@ def _train_and_measure(
         reused = " (trained earlier)" if run.finished else ""
         first = run.config.seed == study.seeds[0]
         try:
-            fit(run, evaluator.corpus, team.device, bars)
+            fit(run, evaluator.data, group.device, bars)
             found = evaluator.trained(
                 run, with_crops=first, with_diagnostics=first and study.diagnostics
             )
@@ -141,8 +141,8 @@ def _train_and_measure(
         return found
 
     with bars:
-        measured = team.map(finish, runs)
-    if errors := {row: error for each in team.gather(diverged) for row, error in each.items()}:
+        measured = group.map(finish, runs)
+    if errors := {row: error for each in group.all_gather(diverged) for row, error in each.items()}:
         raise FloatingPointError(
             f"{next(iter(errors.values()))}. The other rows' runs are kept: "
             f"leave out {', '.join(errors)} to get their table"
@@ -157,13 +157,13 @@ def _report(
     trained: list[Measured],
     folder: Path,
 ) -> Ablation:
-    corpus, untrained = evaluator.corpus, evaluator.untrained(folder)
+    data, untrained = evaluator.data, evaluator.untrained(folder)
     of_first_seed = trained[: len(study.rows)]
 
     note("Measuring latency and memory")
     size = (study.latency_size, study.latency_size)
     costs = {
-        untrained.label: asdict(restorer_cost(open_model(corpus.baseline), size, evaluator.device))
+        untrained.label: asdict(restorer_cost(open_model(data.baseline), size, evaluator.device))
     }
     properties: dict[str, dict[str, Any]] = {}
     for run, measured in zip(runs, of_first_seed, strict=False):
@@ -172,7 +172,7 @@ def _report(
         costs[run.label] = asdict(restorer_cost(model, size, evaluator.device))
 
     undiagnosed = {each.label: each.undiagnosed for each in trained if each.undiagnosed}
-    conditions = Conditions(str(corpus.task), evaluator.protocol, undiagnosed)
+    conditions = Conditions(str(data.task), evaluator.protocol, undiagnosed)
     scores = [record for each in (untrained, *trained) for record in each.records()]
     ablation = summarise(study, conditions, scores, costs, properties, folder)
     comparisons = list(evaluator.comparisons([untrained, *of_first_seed]))

@@ -35,7 +35,7 @@ def ablate(
     """
     from restorers.ablation.tables import as_records, terminal_tables
     from restorers.terminal import note, print_json, print_table
-    from restorers.training.team import leading
+    from restorers.training.process_group import is_main_process
 
     overrides = options.settings(
         assignments,
@@ -48,7 +48,7 @@ def ablate(
     ablation = restorers.ablate(
         config, out, extra_rows=options.rows(row), redo=redo, device=device, **overrides
     )
-    if not leading():
+    if not is_main_process():
         return
     if as_json:
         frames = {"results": ablation.results, "runs": ablation.runs, "sets": ablation.sets}

@@ -35,7 +35,7 @@ def train(
     each batch.
     """
     from restorers.terminal import note, print_json, print_table
-    from restorers.training.team import leading
+    from restorers.training.process_group import is_main_process
 
     block = options.block(attention) if attention else None
     overrides = options.settings(
@@ -43,7 +43,7 @@ def train(
     )
     overrides |= options.settings((), init=init)
     trained = restorers.train(config, out, blocks=blocks, redo=redo, device=device, **overrides)
-    if not leading():
+    if not is_main_process():
         return
     if as_json:
         scores = trained.scores.as_dict() if trained.scores else {}

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from restorers.evaluation.scoring import score
 from restorers.training import generators
-from restorers.training.corpus import Corpus
+from restorers.training.data_module import DataModule
 from restorers.training.run import Run
 from restorers.training.step import TrainingStep, as_float
 from restorers.user_blocks import failure_in_user_code
 
 
-def dry_run(run: Run, corpus: Corpus, device: torch.device) -> None:
+def dry_run(run: Run, data: DataModule, device: torch.device) -> None:
     """Train, count, reload and score the run's model once. Nothing on disk changes."""
-    degraded, ground_truth = (images.to(device) for images in corpus.batch(0, 0, slice(2)))
-    held_out = list(chain(*corpus.test.values(), *corpus.validation.values()))
+    degraded, ground_truth = (images.to(device) for images in data.batch(0, 0, slice(2)))
+    held_out = list(chain(*data.test.values(), *data.validation.values()))
     with generators.forked(device):
         net, other = (run.build(run.config.seed + n).to(device) for n in (0, 1))
         try:

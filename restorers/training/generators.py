@@ -25,7 +25,7 @@ def restore(
     saved: Mapping[str, Tensor], device: torch.device, rank: int, seed: int, step: int
 ) -> None:
     """A process that the checkpoint doesn't know gets a stream of its own."""
-    if rank:  # the leader's goes on from the initial weights
+    if rank:  # the main one's goes on from the initial weights
         torch.manual_seed(int(np.random.default_rng([seed, step, rank]).integers(2**63)))
     if _name("cpu", rank) in saved:
         torch.set_rng_state(saved[_name("cpu", rank)])

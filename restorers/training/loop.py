@@ -14,53 +14,57 @@ from restorers.evaluation.scoring import score
 from restorers.files import exclusive
 from restorers.terminal import note, report_progress
 from restorers.training import generators, tensorboard
-from restorers.training.corpus import Corpus
+from restorers.training.data_module import DataModule
+from restorers.training.process_group import ProcessGroup
 from restorers.training.run import Run
 from restorers.training.schedule import batch_size, ema_decay, learning_rate
 from restorers.training.signals import deferred_signals
 from restorers.training.step import TrainingStep
 from restorers.training.store import Store, last_checkpoint, tidy
-from restorers.training.team import Team
 
 
 def fit(
-    run: Run, corpus: Corpus, device: torch.device, bars: Progress, team: Team | None = None
+    run: Run,
+    data: DataModule,
+    device: torch.device,
+    bars: Progress,
+    group: ProcessGroup | None = None,
 ) -> None:
     """Bring a run to its last step, from wherever it stands.
 
     Args:
-        run, corpus: The run, and its images.
-        device: Where it trains, if there is no `team`.
+        run, data: The run, and its images.
+        device: Where it trains, if there is no `group`.
         bars: Where progress is shown.
-        team: The processes that share each batch.
+        group: The processes that share each batch.
     """
-    team = team or Team(device)
+    group = group or ProcessGroup(device)
     with ExitStack() as held:
 
         def take_folder() -> bool:
             if run.orphaned:
                 run.retire()
             held.enter_context(exclusive(run.folder))
-            run.check(corpus.files)
+            run.check(data.files)
             if run.finished:
                 tidy(run)
             return not run.finished
 
-        if team.lead(take_folder):
+        if group.on_main(take_folder):
             with generators.forked(device):
-                loop = _Loop(run, corpus, team)
+                loop = _Loop(run, data, group)
                 held.callback(loop.step.release)
                 held.callback(loop.store.close)
                 loop.finish(bars)
 
 
 class _Loop:
-    def __init__(self, run: Run, corpus: Corpus, team: Team) -> None:
-        self.run, self.corpus, self.team = run, corpus, team
-        self.config, self.device = config, device = run.config, team.device
-        self.position, saved = team.lead(partial(last_checkpoint, run, device))
-        self.averaged = run.build().to(device)
-        self.averaged.trained_for = config.trained_for()
+    def __init__(self, run: Run, data: DataModule, group: ProcessGroup) -> None:
+        self.run, self.data, self.group = run, data, group
+        self.config, self.device = config, device = run.config, group.device
+        self.position, saved = group.on_main(partial(last_checkpoint, run, device))
+        self.ema_net = run.build().to(device)
+        self.ema_net.trained_for = config.trained_for()
         self.step = TrainingStep(
             run.build().to(device),
             loss=config.loss,
@@ -70,15 +74,15 @@ class _Loop:
             precision=self.position.precision,
             accumulate=config.accumulate,
             recompute=config.recompute,
-            processes=team.size,
+            processes=group.world_size,
             cuda_graphs=config.cuda_graphs,
         )
         if saved:
             self.step.load_state_dict(saved)
             note(f"{run}: resuming from step {self.position.step}")
-        generators.restore(saved, device, team.rank, config.seed, self.position.step)
+        generators.restore(saved, device, group.rank, config.seed, self.position.step)
         self.store = Store(run, self.position)
-        team.lead(partial(self.store.open, corpus.files))
+        group.on_main(partial(self.store.open, data.files))
         self.loss_sum, self.summed_steps = torch.zeros((), device=device), 0
         self.saved_step, self.saved_at = self.position.step, time.monotonic()
         self.started = self.saved_at - self.position.seconds
@@ -94,7 +98,7 @@ class _Loop:
                 self._train(step, batch)
                 overdue = time.monotonic() - self.saved_at > 60 * config.checkpoint_minutes
                 # Whatever one process has heard, all act on it at the same step.
-                stop, due = self.team.largest(signals[0] if signals else 0, int(overdue))
+                stop, due = self.group.all_max(signals[0] if signals else 0, int(overdue))
                 if line := self._after_step(bool(stop), bool(due)):
                     bars.update(task, description=f"{self.run}, loss {line['loss']:.4f}")
                 bars.advance(task)
@@ -105,12 +109,12 @@ class _Loop:
                     )
                     break
             else:
-                self.team.lead(lambda: self.store.save_final(self._averaged()))
+                self.group.on_main(lambda: self.store.save_final(self._ema_model()))
         bars.remove_task(task)
 
     def _batch(self, step: int) -> Batch:
-        samples = self.team.share(batch_size(self.config, step))
-        return self.corpus.batch(self.config.seed, step, samples)
+        samples = self.group.share(batch_size(self.config, step))
+        return self.data.batch(self.config.seed, step, samples)
 
     def _train(self, step: int, batch: Batch) -> None:
         config, share = self.config, len(batch[0]) / batch_size(self.config, step)
@@ -149,7 +153,7 @@ class _Loop:
         return line
 
     def _mean_loss(self) -> float:
-        loss = sum(self.team.gather(self.loss_sum.item())) / self.summed_steps
+        loss = sum(self.group.all_gather(self.loss_sum.item())) / self.summed_steps
         self.loss_sum, self.summed_steps = torch.zeros_like(self.loss_sum), 0
         # The last update can spoil the weights after a loss that was still finite.
         norm = torch.nn.utils.get_total_norm([p.detach() for p in self.step.net.parameters()])
@@ -163,43 +167,43 @@ class _Loop:
             )
         return loss
 
-    def _averaged(self) -> Any:
-        self.averaged.load_state_dict(self.step.averaged_weights())
-        return self.averaged
+    def _ema_model(self) -> Any:
+        self.ema_net.load_state_dict(self.step.ema_weights())
+        return self.ema_net
 
     def _save_checkpoint(self) -> None:
-        by_rank = self.team.gather(generators.states(self.device, self.team.rank))
+        by_rank = self.group.all_gather(generators.states(self.device, self.group.rank))
         tensors = self.step.state_dict() | {n: x for each in by_rank for n, x in each.items()}
-        self.team.lead(lambda: self.store.save_checkpoint(self._averaged(), tensors))
+        self.group.on_main(lambda: self.store.save_checkpoint(self._ema_model(), tensors))
         self.saved_step, self.saved_at = self.position.step, time.monotonic()
 
     def _log(self, loss: float) -> dict[str, Any]:
         step, seconds = self.position.step, round(self.position.seconds, 3)
         lr = learning_rate(self.config, step - 1)
         line = {"step": step, "loss": loss, "lr": lr, "seconds": seconds, "mode": self.step.mode}
-        line["processes"] = self.team.size
+        line["processes"] = self.group.world_size
         self.position.unreported_loss = None
         with generators.forked(self.device):  # watching a run must not change it
             line |= self._validate() if self._validates else {}
-            self.team.lead(lambda: self.store.log(line, self._picture()))
+            self.group.on_main(lambda: self.store.log(line, self._picture()))
         return line
 
     def _validate(self) -> dict[str, float]:
         self.step.release()  # or whole images would not fit beside it, and be tiled
-        net, team, sets = self._averaged(), self.team, self.corpus.validation
-        if team.size > 1:  # running statistics differ between processes, and the leader's are saved
-            buffers = team.lead(lambda: {name: x.cpu() for name, x in net.named_buffers()})
+        net, group, sets = self._ema_model(), self.group, self.data.validation
+        if group.world_size > 1:  # running statistics differ, and the main process's are saved
+            buffers = group.on_main(lambda: {name: x.cpu() for name, x in net.named_buffers()})
             net.load_state_dict(buffers, strict=False)
-        scores = score(net, sets, self.run.scale, self.device, spread=team.map)
-        team.lead(lambda: self.store.save_if_best(net, ", ".join(sets), scores.psnr))
+        scores = score(net, sets, self.run.scale, self.device, spread=group.map)
+        group.on_main(lambda: self.store.save_if_best(net, ", ".join(sets), scores.psnr))
         return {"val_psnr": scores.psnr, "val_ssim": scores.ssim}
 
     def _picture(self) -> Any:
         if not (self.config.tensorboard and self._due(self.config.val_every)):
             return None
-        batch = self.corpus.batch(self.config.seed, 0, slice(tensorboard.SAMPLES))
+        batch = self.data.batch(self.config.seed, 0, slice(tensorboard.SAMPLES))
         return tensorboard.comparison(
-            self._averaged(), *(images.to(self.device) for images in batch)
+            self._ema_model(), *(images.to(self.device) for images in batch)
         )
 
     def _say(self, line: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ def learning_rate(config: Training, step: int) -> float:
 
 
 def ema_decay(config: Training, step: int) -> float:
-    """Lower at first, or a short run's average would still be mostly its random start."""
+    """Lower at first, or a short run's EMA would still be mostly its random start."""
     return min(config.ema, step / (step + 10))
 
 

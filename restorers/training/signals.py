@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from restorers.training.team import launched
+from restorers.training.process_group import is_distributed
 
 _WARNINGS = ("SIGHUP", "SIGUSR1", "SIGUSR2")  # of a lost terminal, or of a scheduler's time limit
 
@@ -20,7 +20,7 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
         # A second Ctrl-C acts at once. Other repeats are no impatience: a scheduler signals every
         # process, and torchrun passes on its own copy.
-        if number == signal.SIGINT and not launched():
+        if number == signal.SIGINT and not is_distributed():
             signal.signal(number, handlers[signal.SIGINT])
 
     for number in handlers:

@@ -17,10 +17,10 @@ def as_float(images: Tensor) -> Tensor:
 
 
 class TrainingStep:
-    """A loss, AdamW and a moving average of the weights, for a model on its device.
+    """A loss, AdamW and an EMA of the weights, for a model on its device.
 
         step = TrainingStep(net)
-        loss = step(degraded, clean, lr=2e-4, ema=0.999)  # (B, C, H, W), uint8 or floats
+        loss = step(degraded, target, lr=2e-4, ema=0.999)  # (B, C, H, W), uint8 or floats
 
     Args:
         net: The model, which is trained in place.
@@ -52,7 +52,7 @@ class TrainingStep:
     ) -> None:
         self.net = net.train()
         self._weights = {name: p for name, p in net.named_parameters() if p.requires_grad}
-        self._averages = {name: p.detach().clone() for name, p in self._weights.items()}
+        self._ema_weights = {name: p.detach().clone() for name, p in self._weights.items()}
         self._device = next(net.parameters()).device
         self._loss = LOSSES[loss]().to(self._device)
         if precision == "auto":
@@ -96,12 +96,12 @@ class TrainingStep:
         return self.graph_status.mode
 
     def __call__(
-        self, degraded: Tensor, clean: Tensor, lr: float, ema: float = 0.999, share: float = 1.0
+        self, degraded: Tensor, target: Tensor, lr: float, ema: float = 0.999, share: float = 1.0
     ) -> Tensor:
         """Returns this process's term of the batch's mean loss, without waiting for the device.
 
         Args:
-            degraded, clean: The inputs, and their ground truth.
+            degraded, target: The inputs, and their ground truth.
             lr, ema: This step's learning rate, and the decay of its EMA.
             share: The fraction of the whole batch that this process has.
         """
@@ -110,7 +110,7 @@ class TrainingStep:
         if share != self._share:
             self._share = share
             self._graphed.reset()
-        return self._graphed(degraded, clean)
+        return self._graphed(degraded, target)
 
     def release(self) -> None:
         """Give up the graph, which holds all of a step's memory. Later steps capture another."""
@@ -118,13 +118,13 @@ class TrainingStep:
         self._graphed.reset()
 
     def _updated(self) -> dict[str, list[Tensor]]:
-        groups = {"the EMA": list(self._averages.values())}
+        groups = {"the EMA": list(self._ema_weights.values())}
         for state in self._optimizer.state.values():
             for key, value in state.items():
                 groups.setdefault(f"AdamW's {key}", []).append(value)
         return groups
 
-    def _backward(self, degraded: Tensor, clean: Tensor, weight: float, last: bool) -> Tensor:
+    def _backward(self, degraded: Tensor, target: Tensor, weight: float, last: bool) -> Tensor:
         model = self.net if self._parallel is None else self._parallel
         with nullcontext() if last or self._parallel is None else self._parallel.no_sync():
             # Cached casts would outlive a graph's capture, and go stale.
@@ -132,16 +132,16 @@ class TrainingStep:
                 self._device.type, torch.bfloat16, self._mixed, cache_enabled=False
             ):
                 restored = model(as_float(degraded))
-            loss = self._loss(restored.float(), as_float(clean)) * weight
+            loss = self._loss(restored.float(), as_float(target)) * weight
             (loss * self._processes).backward()  # DDP takes the mean, and this wants the sum
         return loss.detach()
 
-    def _update(self, degraded: Tensor, clean: Tensor) -> Tensor:
+    def _update(self, degraded: Tensor, target: Tensor) -> Tensor:
         self._optimizer.zero_grad(set_to_none=True)
-        passes = min(self._accumulate, len(clean))
-        parts = zip(degraded.tensor_split(passes), clean.tensor_split(passes), strict=True)
+        passes = min(self._accumulate, len(target))
+        parts = zip(degraded.tensor_split(passes), target.tensor_split(passes), strict=True)
         losses = [
-            self._backward(inputs, targets, len(targets) / len(clean) * self._share, n == passes)
+            self._backward(inputs, targets, len(targets) / len(target) * self._share, n == passes)
             for n, (inputs, targets) in enumerate(parts, 1)
         ]
         weights: list[Tensor] = list(self._weights.values())
@@ -150,15 +150,15 @@ class TrainingStep:
         self._optimizer.step()
         with torch.no_grad():
             # Not _foreach_lerp_, which would read a tensor's weight back to the host.
-            averages = list(self._averages.values())
+            averages = list(self._ema_weights.values())
             torch._foreach_sub_(averages, weights)
             torch._foreach_mul_(averages, self._ema)
             torch._foreach_add_(averages, weights)
         return torch.stack(losses).sum()
 
-    def averaged_weights(self) -> dict[str, Tensor]:
-        """The model's state dict, with each trained weight replaced by its moving average."""
-        average_of = {id(p): self._averages[name] for name, p in self._weights.items()}
+    def ema_weights(self) -> dict[str, Tensor]:
+        """The model's state dict, with each trained weight replaced by its EMA."""
+        average_of = {id(p): self._ema_weights[name] for name, p in self._weights.items()}
         state = self.net.state_dict(keep_vars=True)
         return {name: average_of.get(id(value), value).detach() for name, value in state.items()}
 
@@ -166,7 +166,7 @@ class TrainingStep:
         """All that the next step depends on, as a flat mapping for safetensors."""
         state = {f"net/{name}": value for name, value in self.net.state_dict().items()}
         for name, weight in self._weights.items():
-            state[f"average/{name}"] = self._averages[name]
+            state[f"average/{name}"] = self._ema_weights[name]
             for key, value in self._optimizer.state.get(weight, {}).items():
                 state[f"{key}/{name}"] = value
         return state
@@ -175,7 +175,7 @@ class TrainingStep:
         """Call this before the first step: a captured graph keeps the tensors it saw."""
         self.net.load_state_dict({name: state[f"net/{name}"] for name in self.net.state_dict()})
         for name, weight in self._weights.items():
-            self._averages[name].copy_(state[f"average/{name}"])
+            self._ema_weights[name].copy_(state[f"average/{name}"])
             if f"step/{name}" in state:  # absent for a weight that never had a gradient
                 # The fused update needs its moments laid out in memory as the weight is.
                 self._optimizer.state[weight] = {

@@ -1,4 +1,4 @@
-"""All that training writes into a run's folder. Of several processes, the leader alone does."""
+"""All that training writes into a run's folder. Of several processes, the main one alone does."""
 
 import json
 import math

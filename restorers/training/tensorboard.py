@@ -37,13 +37,13 @@ def write(writer: SummaryWriter, line: Mapping[str, float], picture: np.ndarray 
 
 
 @torch.no_grad()
-def comparison(net: nn.Module, degraded: Tensor, clean: Tensor) -> np.ndarray:
+def comparison(net: nn.Module, degraded: Tensor, target: Tensor) -> np.ndarray:
     """A row for each sample: its input, the model's output and its target, as 8-bit RGB."""
-    degraded, clean = as_float(degraded), as_float(clean)
+    degraded, target = as_float(degraded), as_float(target)
     with evaluating(net):
         restored = net(degraded)
-    first_view = nn.functional.interpolate(degraded[:, : clean.shape[1]], clean.shape[2:])
-    columns = [x[..., :_LARGEST_SIDE, :_LARGEST_SIDE] for x in (first_view, restored, clean)]
+    first_view = nn.functional.interpolate(degraded[:, : target.shape[1]], target.shape[2:])
+    columns = [x[..., :_LARGEST_SIDE, :_LARGEST_SIDE] for x in (first_view, restored, target)]
     sheet = torch.cat(columns, 3).permute(0, 2, 3, 1).flatten(0, 1)
     sheet = sheet[..., :3] if sheet.shape[2] >= 3 else sheet[..., :1].expand(-1, -1, 3)
     return (sheet.nan_to_num().clamp(0, 1) * 255).round().byte().contiguous().cpu().numpy()

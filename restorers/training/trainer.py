@@ -19,18 +19,18 @@ from restorers.models.checkpoint import FINAL, load, read_checkpoint, trained_fo
 from restorers.terminal import note, progress_bars, quiet
 from restorers.training import generators
 from restorers.training.config import TrainConfig
-from restorers.training.corpus import Corpus, read_corpus
+from restorers.training.data_module import DataModule, read_data
 from restorers.training.dry_run import dry_run
 from restorers.training.loop import fit
+from restorers.training.process_group import ProcessGroup, join_group
 from restorers.training.run import Run
-from restorers.training.team import Team, join
 
 DEFAULT_RECIPE, FINE_TUNING_RECIPE = "quick-train", "quick-finetune"
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The final averaged weights, and their scores beside the input's if there is test data."""
+    """The final EMA weights, and their scores beside the input's if there is test data."""
 
     net: torch.nn.Module
     folder: Path
@@ -73,8 +73,8 @@ def train(
         values = overridden(values, {"model.attention": attention})
     values = with_initial_task(overridden(values, overrides))
     run = Run(checked(TrainConfig, values), output_folder(out, name), blocks)
-    with join(device) as team, quiet(not team.leads):
-        return _train(run, listed(redo), team)
+    with join_group(device) as group, quiet(not group.is_main):
+        return _train(run, listed(redo), group)
 
 
 def with_initial_task(values: dict[str, Any]) -> dict[str, Any]:
@@ -89,37 +89,37 @@ def with_initial_task(values: dict[str, Any]) -> dict[str, Any]:
     return recorded | values
 
 
-def _train(run: Run, redo: Sequence[str], team: Team) -> Trained:
+def _train(run: Run, redo: Sequence[str], group: ProcessGroup) -> Trained:
     if run.init and run.init.report:
         note(run.init.report)
     smallest = min(stage.batch_size for stage in run.config.all_stages)
-    if smallest < team.size:
+    if smallest < group.world_size:
         raise ValueError(
             f"batch_size is the total over all processes, so {smallest} is too few for "
-            f"{team.size} of them"
+            f"{group.world_size} of them"
         )
-    corpus = team.each(lambda: prepare([run], redo, team.device))
-    run.check_agreement(team.gather(run.identity(corpus.files)))
+    data = group.on_each(lambda: prepare([run], redo, group.device))
+    run.check_agreement(group.all_gather(run.identity(data.files)))
     if redo:
-        team.lead(run.retire)
+        group.on_main(run.retire)
     if run.finished:
         note(f"{run}: already trained")
     with progress_bars() as bars:
-        fit(run, corpus, team.device, bars, team)
-    net = _final_model(run, team).to(team.device)
+        fit(run, data, group.device, bars, group)
+    net = _final_model(run, group).to(group.device)
     scores, baseline = (
-        score(model, corpus.test, run.scale, team.device, spread=team.map) if corpus.test else None
-        for model in (net, corpus.baseline)
+        score(model, data.test, run.scale, group.device, spread=group.map) if data.test else None
+        for model in (net, data.baseline)
     )
-    return Trained(net, run.folder, scores, baseline, corpus.baseline_name)
+    return Trained(net, run.folder, scores, baseline, data.baseline_name)
 
 
-def _final_model(run: Run, team: Team) -> torch.nn.Module:
-    """The leader sends the weights: another machine may not see the file yet, or ever."""
-    weights = team.lead(lambda: read_checkpoint(run.folder / FINAL)[1])
-    if team.leads:
+def _final_model(run: Run, group: ProcessGroup) -> torch.nn.Module:
+    """The main process sends the weights: another machine may not see the file yet, or ever."""
+    weights = group.on_main(lambda: read_checkpoint(run.folder / FINAL)[1])
+    if group.is_main:
         return load(run.folder / FINAL)
-    with generators.forked(team.device):
+    with generators.forked(group.device):
         net = run.build()
     net.load_state_dict(weights)
     net.trained_for = run.config.trained_for()
@@ -133,17 +133,17 @@ def output_folder(out: Source | None, config_name: str) -> Path:
     return folder
 
 
-def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> Corpus:
+def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> DataModule:
     """Read the data that the runs share, and check them all. Nothing on disk changes."""
     one_of_each = {run.label: run for run in runs}
     for label in redo:
         if label not in one_of_each:
             raise unknown("label to redo", label, list(one_of_each))
-    corpus = read_corpus(runs[0].config, runs[0].scale, runs[0].in_channels)
+    data = read_data(runs[0].config, runs[0].scale, runs[0].in_channels)
     for run in runs:
         if run.label not in redo:
-            run.check(corpus.files)
+            run.check(data.files)
     for run in one_of_each.values():
         if run.user_blocks:
-            dry_run(run, corpus, device)
-    return corpus
+            dry_run(run, data, device)
+    return data

@@ -15,14 +15,14 @@ from restorers.data import decoding
 from restorers.data.cache import CachedImage, Entry
 from restorers.data.decoding import Decoding
 from restorers.training.config import TrainConfig
-from restorers.training.corpus import read_corpus
+from restorers.training.data_module import read_data
 
 
 @pytest.fixture
 def large(tiny, tmp_path, monkeypatch):
     """`tiny`'s images, treated as too many for memory."""
     config, cache, decoded = TrainConfig(**tiny), tmp_path / "cache", []
-    in_memory = read_corpus(config, 2, 3)
+    in_memory = read_data(config, 2, 3)
     monkeypatch.setenv("ATTNZOO_CACHE", str(cache))
     monkeypatch.setattr("restorers.data.pairs._MOST_PIXELS_IN_MEMORY", 0)
     monkeypatch.setattr("restorers.data.cache._SPARE_DISK", 0)
@@ -30,15 +30,15 @@ def large(tiny, tmp_path, monkeypatch):
     read_image = decoding.read_image
     monkeypatch.setattr(decoding, "read_image", lambda p: decoded.append(p.name) or read_image(p))
 
-    def check(corpus):
-        assert corpus.files == in_memory.files
+    def check(data):
+        assert data.files == in_memory.files
         for step in range(6):
-            assert all(map(torch.equal, corpus.batch(0, step), in_memory.batch(0, step)))
-        ours, theirs = (each.test["test"][1].read() for each in (corpus, in_memory))
+            assert all(map(torch.equal, data.batch(0, step), in_memory.batch(0, step)))
+        ours, theirs = (each.test["test"][1].read() for each in (data, in_memory))
         assert np.array_equal(ours.degraded, theirs.degraded)
 
     return SimpleNamespace(
-        read=lambda: read_corpus(config, 2, 3),
+        read=lambda: read_data(config, 2, 3),
         check=check,
         cache=cache,
         decoded=decoded,
@@ -61,9 +61,9 @@ def test_any_window_reads_as_the_array_does(large, tmp_path, write_image, channe
 
 def test_each_file_is_decoded_once_ever_and_none_stays_open(large, tmp_path):
     before = set(tmp_path.glob("t*/*"))
-    corpora = [large.read(), large.read()]
-    for corpus in corpora:
-        large.check(corpus)
+    modules = [large.read(), large.read()]
+    for data in modules:
+        large.check(data)
     assert sorted(large.decoded) == [f"{n}.png" for n in range(5)]
     assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(tmp_path))]
     assert set(tmp_path.glob("t*/*")) == before  # so the data may be read-only

@@ -10,7 +10,7 @@ import yaml
 import restorers
 from restorers.files import exclusive
 from restorers.models.checkpoint import read_checkpoint
-from restorers.training.team import Team, join
+from restorers.training.process_group import ProcessGroup, join_group
 from tests.restorers.launching import command, ranks, torchrun
 from tests.restorers.runs import (
     RUN,
@@ -158,24 +158,28 @@ def test_a_refusal_reaches_every_process(job, tmp_path, function, keys, message)
 
 
 def share_out():
-    with join("cpu") as team:
-        print(team.map(lambda n: n * n, range(5)), team.map(str, []), team.lead(lambda: team.rank))
+    with join_group("cpu") as group:
+        print(
+            group.map(lambda n: n * n, range(5)),
+            group.map(str, []),
+            group.on_main(lambda: group.rank),
+        )
         with pytest.raises(ZeroDivisionError):
-            team.map(lambda n: 1 / n, [2, 1, 0])
-    with join("cpu") as team:  # a program may train several times
-        print(team.gather(team.rank))
+            group.map(lambda n: 1 / n, [2, 1, 0])
+    with join_group("cpu") as group:  # a program may train several times
+        print(group.all_gather(group.rank))
 
 
-def test_a_team_returns_all_results_and_errors_everywhere():
+def test_a_process_group_returns_all_results_and_errors_everywhere():
     with ranks(2, share_out) as children:
         assert {child.out for child in finish(children)} == {"[0, 1, 4, 9, 16] [] 0\n[0, 1]\n"}
 
 
 @pytest.mark.parametrize(("total", "size"), [(8, 8), (5, 2), (40, 7)])
 def test_the_processes_take_different_samples_and_leave_none(total, size):
-    team, shares = Team(torch.device("cpu")), []
-    for team.rank in range(size):
-        team.size = size
-        shares.append(range(total)[team.share(total)])
+    group, shares = ProcessGroup(torch.device("cpu")), []
+    for group.rank in range(size):
+        group.world_size = size
+        shares.append(range(total)[group.share(total)])
     assert [sample for share in shares for sample in share] == list(range(total))
     assert {len(share) for share in shares} <= {total // size, -(-total // size)}

@@ -23,7 +23,7 @@ from restorers.models.baselines import Identity
 from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 from restorers.training.config import TrainConfig
-from restorers.training.corpus import read_corpus
+from restorers.training.data_module import read_data
 from restorers.training.trainer import with_initial_task
 
 CPU = torch.device("cpu")
@@ -64,10 +64,10 @@ def jobs(tiny, tmp_path, photo, write_image):
     }
 
 
-def corpus_of(job, **changes):
+def data_of(job, **changes):
     model = job["model"]
     config = TrainConfig(**job | changes)
-    return read_corpus(config, model.get("scale", 1), model.get("in_channels", 3))
+    return read_data(config, model.get("scale", 1), model.get("in_channels", 3))
 
 
 def flat(batch):
@@ -98,7 +98,7 @@ def test_an_ablation_sets_its_rows_beside_the_input(jobs, tmp_path, brief_timing
         "diagnostics": name == "grey",
     }
     results = restorers.ablate(job, tmp_path / "runs", device="cpu").results.set_index("attention")
-    given = corpus_of(jobs[name])
+    given = data_of(jobs[name])
     assert list(results.index) == ["identity", "window"]
     expected = score(given.baseline, given.test, 1, CPU).psnr
     assert results.psnr["identity"] == pytest.approx(expected)
@@ -114,19 +114,19 @@ def test_a_denoiser_learns_and_its_noise_is_part_of_its_identity(jobs, tmp_path)
 
 @pytest.mark.parametrize("name", ["super-resolution", *TASKS])
 def test_a_slice_of_a_batch_is_that_slice_of_the_whole(jobs, name):
-    corpus = corpus_of(jobs[name], batch_size=7)
+    data = data_of(jobs[name], batch_size=7)
     kinds = set()
     for step in range(6):
-        whole = corpus.batch(5, step)
+        whole = data.batch(5, step)
         kinds |= {side.dtype for side in whole}
         for part in (slice(2, 5), slice(1, None, 3), slice(0, 0)):
-            for ours, theirs in zip(corpus.batch(5, step, part), whole, strict=True):
+            for ours, theirs in zip(data.batch(5, step, part), whole, strict=True):
                 assert torch.equal(ours, theirs[part])
     assert kinds == {torch.float32 if name in ("denoising", "grey", "dual-pixel") else torch.uint8}
 
 
 def test_training_noise_covers_its_range_and_is_not_clipped(jobs):
-    noisy, clean = corpus_of(jobs["grey"], batch_size=400, patch_size=32).batch(0, 0)
+    noisy, clean = data_of(jobs["grey"], batch_size=400, patch_size=32).batch(0, 0)
     sigmas = 255 * flat(noisy - clean).std(1)
     expected = torch.tensor([1.0, 12.5, 25, 37.5, 49]).double()
     torch.testing.assert_close(sigmas.quantile(expected / 50), expected, atol=3, rtol=0)
@@ -134,7 +134,7 @@ def test_training_noise_covers_its_range_and_is_not_clipped(jobs):
 
 
 def test_mixup_blends_half_of_the_batches_and_both_sides_alike(jobs):
-    plain, mixed = (corpus_of(jobs["denoising"], batch_size=5, mixup=x) for x in (None, 1.2))
+    plain, mixed = (data_of(jobs["denoising"], batch_size=5, mixup=x) for x in (None, 1.2))
     blended = 0
     for step in range(60):
         before, after = (torch.cat([*map(flat, x.batch(0, step))], 1) for x in (plain, mixed))
@@ -149,7 +149,7 @@ def test_mixup_blends_half_of_the_batches_and_both_sides_alike(jobs):
 def test_all_in_one_shares_the_batch_among_degradations_whatever_their_sizes(jobs, tmp_path):
     for path in tmp_path.glob("dim/train/*/[12].png"):
         path.unlink()
-    degraded, clean = corpus_of(jobs["all-in-one"], batch_size=400).batch(0, 0)
+    degraded, clean = data_of(jobs["all-in-one"], batch_size=400).batch(0, 0)
     dimmed = (degraded == clean // 2).flatten(1).all(1)
     assert 170 < dimmed.sum() < 230
     assert (degraded != clean).flatten(1).any(1).all()
@@ -158,7 +158,7 @@ def test_all_in_one_shares_the_batch_among_degradations_whatever_their_sizes(job
 def test_dual_pixel_patches_keep_16_bits_and_the_order_of_the_views(jobs, tmp_path, write_image):
     for path in tmp_path.glob("DPDD/train_[lr]/source/*"):
         write_image(path, np.full((48, 56, 3), 1001 if "_L" in path.name else 1002, np.uint16))
-    views, sharp = corpus_of(jobs["dual-pixel"]).batch(0, 0)
+    views, sharp = data_of(jobs["dual-pixel"]).batch(0, 0)
     assert (views * 65535).round().mean((0, 2, 3)).tolist() == [1001] * 3 + [1002] * 3
     assert ((sharp * 65535).round() % 256 == 200).all()
 
@@ -178,8 +178,8 @@ def test_denoising_is_scored_as_restormers_script_does(tiny, tmp_path):
 
 
 def test_noisy_set12_has_the_psnr_that_papers_print(public_data):
-    corpus = read_corpus(TrainConfig(steps=1, task="denoising", test_data="Set12"), 1, 1)
-    for cases, printed in zip(corpus.test.values(), (24.61, 20.17, 14.15), strict=True):
+    data = read_data(TrainConfig(steps=1, task="denoising", test_data="Set12"), 1, 1)
+    for cases, printed in zip(data.test.values(), (24.61, 20.17, 14.15), strict=True):
         pairs = [case.read() for case in cases]
         psnrs = [-10 * np.log10(np.square(x.degraded - x.ground_truth / 255).mean()) for x in pairs]
         assert np.mean(psnrs) == pytest.approx(printed, abs=0.05)
@@ -244,7 +244,7 @@ def test_scores_are_the_same_however_the_images_are_shared_out(jobs):
     def backwards(function, items):
         return [function(item) for item in items[::-1]][::-1]
 
-    sets = corpus_of(jobs["all-in-one"]).test
+    sets = data_of(jobs["all-in-one"]).test
     assert score(Identity(), sets, 1, CPU, spread=backwards) == score(Identity(), sets, 1, CPU)
 
 
@@ -288,30 +288,30 @@ def test_mistakes_in_eval_are_named(jobs, cli, arguments, message):
 def test_overlap_is_refused_unless_allowed(jobs, tmp_path, capsys):
     copy = shutil.copytree(tmp_path / "dim/train", tmp_path / "copy")
     with pytest.raises(ValueError, match=r"in the training data too.*3 in all.*allow_overlap"):
-        corpus_of(jobs["pairs"], test_data=copy)
-    corpus_of(jobs["pairs"], test_data=copy, allow_overlap=True)
+        data_of(jobs["pairs"], test_data=copy)
+    data_of(jobs["pairs"], test_data=copy, allow_overlap=True)
     assert "Overlap allowed, for 3" in capsys.readouterr().err
 
 
 def test_a_set_without_splits_is_never_both_trained_and_tested_on(jobs, tmp_path):
     unsplit = tmp_path / "dim/test"  # as Rain100L's test pairs are published
     with pytest.raises(ValueError, match="split a dataset of pairs into train and test"):
-        corpus_of(jobs["all-in-one"], data=unsplit, test_data=unsplit, allow_overlap=True)
+        data_of(jobs["all-in-one"], data=unsplit, test_data=unsplit, allow_overlap=True)
 
 
 def test_denoising_never_takes_noisy_files_for_ground_truth(jobs, tmp_path):
     (tmp_path / "dim/train/low").rename(tmp_path / "dim/train/noisy")
     (tmp_path / "dim/train/high").rename(tmp_path / "dim/train/clean")
     with pytest.raises(ValueError, match=r"noisy looks like degraded inputs.*`pairs`"):
-        corpus_of(jobs["denoising"], data=tmp_path / "dim/train")
-    assert len(corpus_of(jobs["denoising"], data=tmp_path / "dim/train/clean").files) == 3
+        data_of(jobs["denoising"], data=tmp_path / "dim/train")
+    assert len(data_of(jobs["denoising"], data=tmp_path / "dim/train/clean").files) == 3
 
 
 @pytest.mark.parametrize("name", ["denoising", "all-in-one"])
 def test_a_colour_model_is_warned_of_a_grey_test_set(
     jobs, tmp_path, photo, write_image, capsys, name
 ):
-    corpus_of(jobs[name], test_data=write_image(tmp_path / "grey.png", photo(20)[..., :1]))
+    data_of(jobs[name], test_data=write_image(tmp_path / "grey.png", photo(20)[..., :1]))
     assert "grey.png is grey" in capsys.readouterr().err
 
 
@@ -371,8 +371,8 @@ def test_lpips_that_cannot_run_is_known_before_the_first_step(
     if missing == "pip install":
         monkeypatch.setitem(sys.modules, "lpips", None)
     with pytest.raises(ValueError, match=missing):
-        corpus_of(jobs["defocus"], metrics="lpips")
-    corpus = corpus_of(jobs["defocus"], metrics=[])
+        data_of(jobs["defocus"], metrics="lpips")
+    data = data_of(jobs["defocus"], metrics=[])
     assert missing in capsys.readouterr().err
-    scores = score(corpus.baseline, corpus.test, 1, CPU)
+    scores = score(data.baseline, data.test, 1, CPU)
     assert (scores.metrics, scores.lpips) == (("psnr", "ssim", "mae"), None)

@@ -58,7 +58,7 @@ def test_the_step_is_plain_adamw_with_a_moving_average(tiny):
             mean.data = ema * mean.data + (1 - ema) * weight.data
         torch.testing.assert_close(step(degraded, clean, lr, ema), loss)
     torch.testing.assert_close(net.state_dict(), plain.state_dict())
-    torch.testing.assert_close(step.averaged_weights(), dict(average.state_dict()))
+    torch.testing.assert_close(step.ema_weights(), dict(average.state_dict()))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,7 +77,7 @@ def test_a_replayed_step_follows_the_eager_one(tiny, memory):
         torch.testing.assert_close(*losses, rtol=0.02, atol=0)
     assert (graphed.mode, eager.mode) == ("graph", "eager")
     graphed(degraded, clean, lr=1e-3, ema=0.0)
-    torch.testing.assert_close(graphed.averaged_weights(), dict(net.state_dict()))
+    torch.testing.assert_close(graphed.ema_weights(), dict(net.state_dict()))
     before = copy.deepcopy(net)
     graphed(degraded, clean, lr=0.0)
     assert same_weights(net, before)

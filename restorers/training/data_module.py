@@ -18,7 +18,7 @@ from restorers.training.config import ExperimentConfig
 
 
 @dataclass(frozen=True)
-class Corpus:
+class DataModule:
     task: Task
     files: list[str]  # each training image's name and digest, in the order they are drawn from
     stages: dict[int, Patches]  # by first step
@@ -46,7 +46,7 @@ class Corpus:
         return self.task.degrade_repeatably if self.task.synthetic else None
 
 
-def read_corpus(config: ExperimentConfig, scale: int, channels: int) -> Corpus:
+def read_data(config: ExperimentConfig, scale: int, channels: int) -> DataModule:
     task = config.task_for(scale, channels)
     training = find_datasets(config.data, "train", task.find)
     validation = find_datasets(config.val_data, "val", task.find)
@@ -62,7 +62,7 @@ def read_corpus(config: ExperimentConfig, scale: int, channels: int) -> Corpus:
     everything = list(chain(*trained_on))
     _check_overlap(everything, list(chain(*held_out)), config.allow_overlap)
     groups = _by_degradation(trained_on) if task.balanced else [everything]
-    return Corpus(
+    return DataModule(
         task,
         [f"{each.name}:{'+'.join(each.digests)}" for each in everything],
         _stages(config, task, groups),

@@ -24,14 +24,14 @@ Result = TypeVar("Result")
 _STEP_TIMEOUT, _WORK_TIMEOUT = timedelta(minutes=30), timedelta(days=21)
 
 
-def launched() -> bool:
+def is_distributed() -> bool:
     """Whether this is one of several processes under `torchrun`."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ
 
 
-def leading() -> bool:
+def is_main_process() -> bool:
     """Whether this is the process that writes files and prints results."""
-    return not launched() or int(os.environ["RANK"]) == 0
+    return not is_distributed() or int(os.environ["RANK"]) == 0
 
 
 class _Link:
@@ -61,27 +61,29 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-class Team:
+class ProcessGroup:
     """Every process makes the same calls in the same order. An error in one is raised in all."""
 
     def __init__(self, device: torch.device, link: _Link | None = None) -> None:
         self.device, self._link = device, link
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if link else (0, 1)
-        self.leads = self.rank == 0
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if link else (0, 1)
+        self.is_main = self.rank == 0
 
     def share(self, total: int) -> slice:
         """This process's part of a batch. The parts differ by at most one sample."""
-        return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
+        return slice(
+            total * self.rank // self.world_size, total * (self.rank + 1) // self.world_size
+        )
 
-    def gather(self, value: Item) -> list[Item]:
+    def all_gather(self, value: Item) -> list[Item]:
         """Each process's value, by rank."""
-        values = [value] * self.size
+        values = [value] * self.world_size
         if self._link:
             with _peers_alive():
                 dist.all_gather_object(values, value, self._link.work)
         return values
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_max(self, *numbers: int) -> list[int]:
         """Each number's maximum over the processes. Quick, and it does not wait for a GPU."""
         if not self._link:
             return list(numbers)
@@ -90,23 +92,23 @@ class Team:
             dist.all_reduce(values, dist.ReduceOp.MAX, self._link.steps)
         return values.tolist()
 
-    def each(self, function: Callable[[], Result]) -> Result:
+    def on_each(self, function: Callable[[], Result]) -> Result:
         """Call `function` in every process, and wait for them all. Results stay where they are."""
         if not self._link:
             return function()
         try:
             result = function()
         except Exception as error:
-            self.gather(_portable(error))
+            self.all_gather(_portable(error))
             raise
-        for failure in self.gather(None):
+        for failure in self.all_gather(None):
             if failure is not None:
                 raise failure
         return result
 
-    def lead(self, function: Callable[[], Result]) -> Result:
-        """Call `function` in the leader alone, and return its result everywhere."""
-        box: list[Any] = [self.each(lambda: function() if self.leads else None)]
+    def on_main(self, function: Callable[[], Result]) -> Result:
+        """Call `function` in the main process alone, and return its result everywhere."""
+        box: list[Any] = [self.on_each(lambda: function() if self.is_main else None)]
         if self._link:
             with _peers_alive():
                 dist.broadcast_object_list(box, 0, self._link.work)
@@ -128,22 +130,24 @@ class Team:
                     raise
             return done
 
-        results = {i: result for done in self.gather(self.each(work)) for i, result in done.items()}
+        results = {
+            i: result for done in self.all_gather(self.on_each(work)) for i, result in done.items()
+        }
         return [results[index] for index in range(len(waiting))]
 
 
 @contextmanager
-def join(device: Device = None) -> Iterator[Team]:
+def join_group(device: Device = None) -> Iterator[ProcessGroup]:
     """Under `torchrun`, a GPU without a number means the process's own."""
     device = pick_device(device)
-    if not launched():
-        yield Team(device)
+    if not is_distributed():
+        yield ProcessGroup(device)
         return
     on_gpu = device.type == "cuda"
     if on_gpu and device.index is None:
         device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
     try:
-        yield Team(device, _connect("nccl" if on_gpu else "gloo"))
+        yield ProcessGroup(device, _connect("nccl" if on_gpu else "gloo"))
     except BaseException:
         if on_gpu:  # NCCL's shutdown would wait for peers that are waiting for this process
             atexit.unregister(_leave)
