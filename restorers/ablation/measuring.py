@@ -128,7 +128,7 @@ class Evaluator:
         return Measured(label, seed, sets, crops)
 
     def _score(self, net: Callable[[], nn.Module], name: str) -> dict[str, Any]:
-        evaluation = score(net(), {name: self.data.test[name]}, self.scale, self.device)
+        evaluation = score(net(), {name: self.data.test[name]}, self.device)
         (scores,) = evaluation.sets
 
         def means(of: DatasetScore) -> dict[str, float]:

@@ -73,9 +73,7 @@ def evaluate(
     opened = opened.to(device)
     if self_ensemble:
         opened = replace(opened, net=SelfEnsemble(opened.net))
-    scores = score(
-        opened, cases, opened.scale, device, lambda f, items: map(f, track(items, "scoring"))
-    )
+    scores = score(opened, cases, device, lambda f, items: map(f, track(items, "scoring")))
     if table:
         scores.save(table)
     return scores
@@ -118,25 +116,25 @@ def _task_config(model: ModelDescriptor, task: str | None, sigma: Any, metrics: 
 def score(
     model: ModelDescriptor | nn.Module,
     datasets: Mapping[str, Sequence[Case]],
-    scale: int,
     device: torch.device,
     spread: Spread = map,
 ) -> Evaluation:
     """`spread` may share the images out among processes."""
-    model = open_model(model, scale)
-    inference = Inference(model, device)
     cases = [case for each in datasets.values() for case in each]
+    task, protocol = cases[0].task, cases[0].protocol
+    model = open_model(model, task.scale)
+    inference = Inference(model, device)
     with evaluating(model.net):
         images = iter(list(spread(partial(_score_image, inference), cases)))
     scores = [
         DatasetScore.of(name, [next(images) for _ in each], [case.part for case in each])
         for name, each in datasets.items()
     ]
-    task, protocol, tiled = cases[0].task, cases[0].protocol, sum(each.tiled for each in scores)
+    tiled = sum(each.tiled for each in scores)
     words = f"{protocol}{'; self-ensemble of 8' * isinstance(model.net, SelfEnsemble)}"
     words += f"; images tiled to fit in memory: {tiled}" if tiled else ""
     return Evaluation(
-        means(scores), str(task), scale, words, protocol.metrics, tiled, scores, task.balanced
+        means(scores), str(task), task.scale, words, protocol.metrics, tiled, scores, task.balanced
     )
 
 

@@ -28,7 +28,7 @@ def dry_run(run: Run, data: DataModule, device: torch.device) -> None:
             if held_out:
                 awkward = min(held_out, key=lambda case: math.gcd(*case.read().degraded.shape[:2]))
                 with suppress(FloatingPointError):  # a row that diverges is reported later
-                    score(net, {"": [awkward]}, run.scale, device)
+                    score(net, {"": [awkward]}, device)
         except Exception as error:
             raise ValueError(f"{run.label}: {failure_in_user_code(error) or error}") from error
 

@@ -194,7 +194,7 @@ class _Loop:
         if group.world_size > 1:  # running statistics differ, and the main process's are saved
             buffers = group.on_main(lambda: {name: x.cpu() for name, x in net.named_buffers()})
             net.load_state_dict(buffers, strict=False)
-        scores = score(net, sets, self.run.scale, self.device, spread=group.map)
+        scores = score(net, sets, self.device, spread=group.map)
         group.on_main(lambda: self.store.save_if_best(net, ", ".join(sets), scores.psnr))
         return {"val_psnr": scores.psnr, "val_ssim": scores.ssim}
 

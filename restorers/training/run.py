@@ -10,14 +10,13 @@ import torch
 
 import attnzoo
 from restorers.configs.fields import Names
-from restorers.configs.training import Optimisation
 from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
 from restorers.models import build
 from restorers.models.checkpoint import BEST, FINAL, LATEST, check_format
 from restorers.models.presets import backbone_defaults
 from restorers.terminal import note
-from restorers.training.config import TrainConfig
+from restorers.training.config import Optimisation, TrainConfig
 from restorers.training.initial import InitialWeights
 from restorers.user_blocks import failure_in_user_code, options_with_blocks_loaded, source_digests
 

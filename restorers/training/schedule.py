@@ -2,7 +2,7 @@
 
 import math
 
-from restorers.configs.training import Training
+from restorers.training.config import Training
 
 
 def learning_rate(config: Training, step: int) -> float:

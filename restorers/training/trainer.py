@@ -14,7 +14,6 @@ from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
 from restorers.devices import Device
 from restorers.evaluation.scoring import Evaluation, score
-from restorers.models.baselines import BICUBIC
 from restorers.models.checkpoint import FINAL, load, read_checkpoint, trained_for
 from restorers.terminal import note, progress_bars, quiet
 from restorers.training import generators
@@ -37,11 +36,6 @@ class Trained:
     scores: Evaluation | None
     baseline: Evaluation | None
     baseline_name: str
-
-    @property
-    def bicubic(self) -> Evaluation | None:
-        """The baseline of super-resolution."""
-        return self.baseline if self.baseline_name == BICUBIC else None
 
 
 def train(
@@ -108,7 +102,7 @@ def _train(run: Run, redo: Sequence[str], group: ProcessGroup) -> Trained:
         fit(run, data, group.device, bars, group)
     net = _final_model(run, group).to(group.device)
     scores, baseline = (
-        score(model, data.test, run.scale, group.device, spread=group.map) if data.test else None
+        score(model, data.test, group.device, spread=group.map) if data.test else None
         for model in (net, data.baseline)
     )
     return Trained(net, run.folder, scores, baseline, data.baseline_name)

@@ -123,4 +123,4 @@ def test_fine_tuning_keeps_the_files_task(tiny, tmp_path):
     first = restorers.train(tiny, tmp_path / "a", model=model, task="denoising", test_sigma=20)
     tuned = restorers.train(tiny, tmp_path / "b", init=first.folder)
     assert (tuned.baseline_name, tuned.baseline) == ("identity", first.baseline)
-    assert tuned.bicubic is None
+    assert tuned.baseline_name == "identity"

@@ -100,7 +100,7 @@ def test_an_ablation_sets_its_rows_beside_the_input(jobs, tmp_path, brief_timing
     results = restorers.ablate(job, tmp_path / "runs", device="cpu").results.set_index("attention")
     given = data_of(jobs[name])
     assert list(results.index) == ["identity", "window"]
-    expected = score(given.baseline, given.test, 1, CPU).psnr
+    expected = score(given.baseline, given.test, CPU).psnr
     assert results.psnr["identity"] == pytest.approx(expected)
 
 
@@ -245,7 +245,7 @@ def test_scores_are_the_same_however_the_images_are_shared_out(jobs):
         return [function(item) for item in items[::-1]][::-1]
 
     sets = data_of(jobs["all-in-one"]).test
-    assert score(Identity(), sets, 1, CPU, spread=backwards) == score(Identity(), sets, 1, CPU)
+    assert score(Identity(), sets, CPU, spread=backwards) == score(Identity(), sets, CPU)
 
 
 def test_eval_saves_each_images_score_as_text(jobs, tmp_path, cli):
@@ -374,5 +374,5 @@ def test_lpips_that_cannot_run_is_known_before_the_first_step(
         data_of(jobs["defocus"], metrics="lpips")
     data = data_of(jobs["defocus"], metrics=[])
     assert missing in capsys.readouterr().err
-    scores = score(data.baseline, data.test, 1, CPU)
+    scores = score(data.baseline, data.test, CPU)
     assert (scores.metrics, scores.lpips) == (("psnr", "ssim", "mae"), None)

@@ -14,11 +14,10 @@ from PIL import Image
 
 import attnzoo
 import restorers
-from restorers.configs.training import Training
 from restorers.files import exclusive
 from restorers.losses import LOSSES
 from restorers.models.checkpoint import read_checkpoint
-from restorers.training.config import TrainConfig
+from restorers.training.config import TrainConfig, Training
 from restorers.training.run import Run
 from restorers.training.schedule import learning_rate
 from restorers.training.step import TrainingStep
@@ -195,7 +194,7 @@ def test_a_short_run_on_real_photos_beats_bicubic(tmp_path):
     model = {"dim": 16, "depths": [1], "scale": 2}
     options = {"steps": 300, "patch_size": 16, "batch_size": 8, "lr": 4e-3}
     trained = restorers.train(out=tmp_path, attention="window", model=model, **options)
-    assert trained.scores.psnr > trained.bicubic.psnr + 0.2
+    assert trained.scores.psnr > trained.baseline.psnr + 0.2
 
 
 @pytest.mark.parametrize("attention", ["tea", "with dropout"])
