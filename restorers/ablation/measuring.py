@@ -150,7 +150,7 @@ class Evaluator:
 
 
 def table_columns(
-    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degradation | None
+    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degradation | None = None
 ) -> dict[str, float]:
     """The diagnostics, on the inputs that the model was trained on. Lower is better in each."""
     probe = Probe(trained, device)
