@@ -64,7 +64,7 @@ def test_list_and_doctor(cli):
     assert [block["name"] for block in listed["blocks"]] == attnzoo.names()
     assert all(word in cli("list").out for word in ("skvsa", "swinir-light", "quick-ablation"))
     backends = strict_json(cli("doctor", "--device", "cpu", "--json").out)["backends"]
-    assert backends["portable"] == {"runs": True, "reason": None}
+    assert backends["portable"] == {"runs": True, "reason": None, "failed_kernels": []}
     text = cli("doctor", "--device", "cpu").out
     assert all(name in text and (x["runs"] or x["reason"] in text) for name, x in backends.items())
 
