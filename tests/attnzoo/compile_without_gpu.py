@@ -1,84 +1,153 @@
-"""Compiles, but doesn't run, each kernel that two restorers launch on an H100. It needs no GPU.
+"""Compiles, but doesn't run, the Triton kernels that are launched on each GPU. It needs none.
 
-Prints how many distinct kernels there are after each image size, and fails if one has a race.
+    python -m tests.attnzoo.compile_without_gpu --machine-code
+
+Prints a line of JSON for each GPU and piece of work, and fails if a kernel doesn't compile,
+doesn't fit the GPU's shared memory, or has a race. TRITON_INTERPRET must not be set.
 """
 
-import re
-import subprocess
-from tempfile import NamedTemporaryFile
+import argparse
+import itertools
+import json
+from functools import cache, partial
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 import attnzoo
 import restorers
 from attnzoo.backends.triton.backend import TRITON
+from attnzoo.ops.box import Box
+from restorers.configs.reading import read_values
+from restorers.models import PRESETS
+
+from .pretend_gpu import GPUS, PretendGPU
+
+ATTENTION = ("box_attention", "tea_attention", "downsampled_attention", "channel_attention")
+SHIPPED = ("tea-tiny-x2", "tea-tiny-x4", "tea-tiny-denoise")
 
 
-class Hopper:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+@cache
+def shallow(preset):
+    """Two layers a level, since every other one is shifted."""
+    options = PRESETS[preset].options
+    if "refinement_depth" in options:
+        return restorers.build(preset, depths=(2,) * len(options["depths"]), refinement_depth=2)
+    return restorers.build(preset, depths=(2,))
 
 
-def instructions(binary):
-    """In the order in which they run, if each loop goes round twice."""
-    with NamedTemporaryFile() as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name])
-    lines = [re.sub(r"^\s*(/\*\w+\*/\s*)?(@\S+ )?", "", x) for x in text.decode().splitlines()]
-    for end, line in enumerate(lines):
-        yield line
-        if jump := re.match(r"BRA.*\((\S+)\)", line):
-            yield from lines[lines.index(f"{jump[1]}:") : end]
+def train(net, *shape):
+    with torch.autocast("cpu", torch.bfloat16):
+        restored = net(torch.rand(1, *shape))
+    restored.sum().backward()
 
 
-def early_writes(binary):
-    """Instructions that write a register which an unfinished matrix product may still read."""
-    in_flight = [set()]  # the registers of each group of products, the last being still open
-    for line in instructions(binary):
-        if line.startswith("HGMMA"):
-            if operand := re.match(r"\S+ R\d+, R(\d+),", line):
-                in_flight[-1].update(range(int(operand[1]), int(operand[1]) + 4))
-            in_flight += [set()] * ("gsb0" in line)
-        elif wait := re.match(r"WARPGROUP.DEPBAR.*0x(\w+)", line):
-            in_flight = in_flight[-1 - int(wait[1], 16) :]
-        elif write := re.match(r"(?!ST|LDGSTS)\S+ R(\d+),", line):
-            yield from [line] * any(int(write[1]) in group for group in in_flight)
+def use(net):
+    """Scores in float32, and restores and trains in bfloat16."""
+    with torch.no_grad():
+        for mixed in (False, True):
+            with torch.autocast("cpu", torch.bfloat16, mixed):
+                net(torch.rand(1, 3, 8, 8))
+    train(net, 3, 8, 8)
 
 
-compiled, run = set(), JITFunction.run
+def presets():
+    return {name: lambda name=name: use(shallow(name)) for name in PRESETS}
 
 
-def compile_only(kernel, *args, warmup, **options):
-    binary = run(kernel, *args, warmup=True, **options)
-    if binary.hash not in compiled and "wgmma" in binary.asm["ptx"]:
-        assert not (races := list(early_writes(binary))), (binary.name, races)
-    compiled.add(binary.hash)
+def recipes():
+    """The shipped models, and each row of the shipped ablations."""
+    configs = {name: read_values(name)[1]["model"] for name in SHIPPED}
+    for name in ("quick-ablation", "gpu-ablation"):
+        values = read_values(name)[1]
+        rows = values["rows"]
+        for label in rows:
+            block = rows[label] if isinstance(rows, dict) else label
+            configs[f"{name} {label}"] = values["model"] | {"attention": block}
+    return {name: partial(use, restorers.build(**config)) for name, config in configs.items()}
 
 
-triton.runtime.driver.set_active(Hopper())
-JITFunction.run = compile_only
-TRITON.why_unavailable, TRITON.checks = lambda device: None, None
+def sizes():
+    """The same work on maps of several sizes."""
+    blocks = ["tea", "window", "downsampled"]
+    nets = [
+        restorers.build("swinir-light", depths=(3,), attention=blocks, scale=2),
+        restorers.build("restormer", dim=16, depths=(0, 0), num_heads=(1, 2), refinement_depth=1),
+    ]
+    block = attnzoo.build("window", dim=180)  # by itself, it gets float32 under autocast
 
-blocks = ["tea", "window", "downsampled"]
-nets = [
-    restorers.build("swinir-light", depths=(3,), attention=blocks, scale=2),
-    restorers.build("restormer", dim=16, depths=(0, 0), num_heads=(1, 2), refinement_depth=1),
-]
-block = attnzoo.build("window", dim=180)  # by itself, it gets float32 under autocast
-for height, width in [(16, 16), (1, 1), (37, 54)]:
-    for net, shape in [*((net, (3, height, width)) for net in nets), (block, (height, 9, 180))]:
-        with attnzoo.use_backend("triton"):
-            with torch.autocast("cpu", torch.bfloat16):
-                restored = net(torch.rand(1, *shape))
-            restored.sum().backward()
-    print(len(compiled))
+    def work(height, width):
+        for net in nets:
+            train(net, 3, height, width)
+        train(block, height, 9, 180)
+
+    return {str(size): partial(work, *size) for size in [(16, 16), (1, 1), (37, 54)]}
+
+
+def heads():
+    """The widest head that each attention kernel accepts, with its costliest options."""
+    sliding, alpha, table = Box(15, True), torch.zeros(2), partial(torch.zeros, 1)
+    calls = {
+        "sliding": ("box_attention", table(29, 29), sliding, 0.1, False),
+        "window": ("box_attention", table(15, 15), Box(8, False, 4), 0.1, False),
+        "tea": ("tea_attention", table(29, 29), sliding, 0.1, 4, alpha),
+        "tea grid 8": ("tea_attention", table(29, 29), sliding, 0.1, 8, alpha),
+        "downsampled grid 8": ("downsampled_attention", 0.1, 8),
+        "channel": ("channel_attention", torch.ones(1), None),
+    }
+
+    def work(dtype, gradients, operator, *options):
+        kernel = TRITON.kernels[operator]
+        for size in range(256, 0, -1):
+            qkv = torch.zeros(1, 2, 2, 3, 1, size, dtype=dtype, requires_grad=gradients).unbind(3)
+            if kernel.why_not(*qkv, *options) is None:
+                break
+        with torch.set_grad_enabled(gradients):
+            out = kernel.run(*qkv, *options)
+        if gradients:
+            (out[0] if isinstance(out, tuple) else out).sum().backward()
+        return size
+
+    passes = {"forward": False, "backward": True}
+    return {
+        f"{name}, {dtype}, {pass_}": partial(work, getattr(torch, dtype), passes[pass_], *call)
+        for (name, call), dtype, pass_ in itertools.product(
+            calls.items(), ("bfloat16", "float32"), passes
+        )
+    }
+
+
+SUBJECTS = {each.__name__: each for each in (presets, recipes, heads, sizes)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", nargs="+", type=int, choices=GPUS, default=GPUS)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
+    parser.add_argument("--only", metavar="WORK", help="one piece of work, such as a preset")
+    parser.add_argument(
+        "--machine-code", action="store_true", help="go on past the allocation of shared memory"
+    )
+    options = parser.parse_args()
+    gpu = PretendGPU(options.machine_code)
+    for capability, subject in itertools.product(options.gpus, options.subjects):
+        gpu.become(capability)
+        for name, work in SUBJECTS[subject]().items():
+            if options.only not in (None, name):
+                continue
+            gpu.launched.clear()
+            with attnzoo.use_backend("triton"), attnzoo.explain_backends() as choices:
+                head = work()
+            attention = (x for x in choices if x.operator in ATTENTION)
+            found = {
+                "gpu": capability,
+                "subject": subject,
+                "work": name,
+                "head": head,
+                "refusals": sorted({x.declined["triton"] for x in attention if x.declined}),
+                "shared_memory": {key: x.metadata.shared for key, x in gpu.launched.items()},
+            }
+            print(json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    main()

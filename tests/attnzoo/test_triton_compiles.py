@@ -1,3 +1,6 @@
+"""Triton's kernels compile for GPUs that aren't here, and fit their shared memory."""
+
+import json
 import os
 import subprocess
 import sys
@@ -5,13 +8,56 @@ from pathlib import Path
 
 import pytest
 
+from restorers.models import PRESETS
 
-def test_kernels_compile_without_gpu_once_for_all_sizes_and_without_races():
-    pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_without_gpu.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+pytest.importorskip("triton")
+
+KILOBYTES = {80: 163, 86: 99, 90: 227, 120: 99}
+AMPERE = (80, 86)  # in one process, which compiles their common kernels once
+
+
+def compiled(gpus, subject, *options):
+    """What was launched, by GPU and work. The interpreter's process can't compile."""
+    script = [sys.executable, "-m", "tests.attnzoo.compile_without_gpu", "--subjects", subject]
+    done = subprocess.run(
+        [*script, "--gpus", *map(str, gpus), *options],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
-    first, *later = map(int, done.stdout.split())
-    assert first > 30
-    assert later == [first, first]
+    found = {(x["gpu"], x["work"]): x for x in map(json.loads, done.stdout.splitlines())}
+    for (gpu, work), each in found.items():
+        assert 0 < max(each["shared_memory"].values()) <= KILOBYTES[gpu] * 1024, (gpu, work)
+        assert not each["refusals"], (gpu, work)
+    return found
+
+
+@pytest.mark.parametrize("gpus", [AMPERE, (90,), (120,)], ids=str)
+def test_every_preset_runs_its_attention_on_kernels_that_fit(gpus):
+    """That includes `teaformer-unet` and `restormer`, scored with heads of 96 in 99 KB."""
+    found = compiled(gpus, "presets")
+    assert found.keys() == {(gpu, preset) for gpu in gpus for preset in PRESETS}
+    assert all(len(each["shared_memory"]) > 20 for each in found.values())
+
+
+def test_the_widest_heads_that_are_accepted_fit():
+    found = compiled([*AMPERE, 90], "heads")
+    assert {key: each["head"] for key, each in found.items() if each["head"] != 128} == {
+        (80, "tea grid 8, float32, backward"): 64,
+        (80, "downsampled grid 8, float32, backward"): 64,
+        (86, "sliding, float32, backward"): 64,
+        (86, "window, float32, backward"): 64,
+        (86, "tea, float32, backward"): 64,
+        (86, "tea grid 8, float32, backward"): 32,
+        (86, "downsampled grid 8, float32, backward"): 32,
+        (90, "tea grid 8, float32, backward"): 64,
+        (90, "downsampled grid 8, float32, backward"): 64,
+    }
+
+
+def test_kernels_compile_for_hopper_once_for_all_sizes_and_without_races():
+    first, *later = (x["shared_memory"] for x in compiled([90], "sizes", "--machine-code").values())
+    assert len(first) > 30
+    assert [each.keys() - first.keys() for each in later] == [set(), set()]

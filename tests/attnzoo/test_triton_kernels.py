@@ -24,7 +24,7 @@ from attnzoo.ops.box import Box
 from attnzoo.ops.channel import channel_attention
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
 
-pytest.importorskip("attnzoo.backends.triton")
+backend = pytest.importorskip("attnzoo.backends.triton.backend")
 KERNELS = BACKENDS["triton"].kernels
 
 GPU = torch.cuda.is_available()
@@ -44,7 +44,10 @@ def assert_agrees(operator, call, inputs, dtype, slack=1):
     path = KERNELS[operator.__name__]
 
     def kernel(*args):
-        assert path.why_not(*args) is None
+        reason = path.why_not(*args)
+        if "in float32, its heads" in str(reason) and not backend.hardware(args[0].device).roomy:
+            pytest.skip(reason)
+        assert reason is None
         return path.run(*args)
 
     def results(function, leaves):
@@ -87,6 +90,21 @@ def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype,
     assert_agrees(
         box_attention, lambda f, x, bias: f(*x.unbind(3), bias, box, scale, True), inputs, dtype
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_in_99_kb_only_gradients_refuse_float32_heads_of_96(compiled, monkeypatch):
+    def refusal(q, bias):
+        return q + 1, KERNELS["box_attention"].why_not(q, q, q, bias, Box(3, True), 0.1, False)
+
+    monkeypatch.setattr(backend, "WITHOUT_GPU", backend.Hardware(4, 99 * 1024))
+    refusal = torch.compile(refusal, fullgraph=True, backend="eager") if compiled else refusal
+    q, bias = torch.zeros(1, 2, 2, 1, 96), torch.zeros(1, 5, 5, requires_grad=True)
+    assert refusal(q, bias)[1].endswith("at most 64 channels here, not 96")
+    assert refusal(q, bias.detach())[1] is None
+    assert refusal(q.half(), bias)[1] is None
+    with torch.no_grad():
+        assert refusal(q, bias)[1] is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

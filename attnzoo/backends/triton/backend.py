@@ -3,8 +3,7 @@
 import ctypes
 import sys
 from contextlib import suppress
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +15,7 @@ from ..eager import why_not_eager
 
 INTERPRETING = triton.knobs.runtime.interpret
 RIVALS_TORCH = not INTERPRETING  # the interpreter is there to run the kernels, not to be fast
+WIDEST_HEAD = 128  # in 99 KB, any pass in half precision fits, and any forward pass in float32
 
 if torch.cuda.is_available() and not INTERPRETING:
     # Triton builds its driver with a C compiler. Without one this import fails, and dispatch then
@@ -25,16 +25,23 @@ if torch.cuda.is_available() and not INTERPRETING:
 
 class Hardware(NamedTuple):
     multiprocessors: int
-    roomy: bool  # a program may have 160 KB of shared memory, as on an A100, rather than 99
+    shared_memory: int
+    """The bytes that one program may have: 99 KB on an RTX card, 163 on an A100, 227 on an H100."""
+
+    @property
+    def roomy(self) -> bool:
+        return self.shared_memory >= 163 * 1024
 
 
-@cache
+WITHOUT_GPU = Hardware(4, 227 * 1024)
+"""Stands for the GPU when kernels are interpreted, or only compiled."""
+
+
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return Hardware(4, True)
-    gpu = torch.cuda.get_device_properties(device)
-    roomy = gpu.shared_memory_per_block_optin >= 160 * 1024  # type: ignore[attr-defined]
-    return Hardware(gpu.multi_processor_count, roomy)
+        return WITHOUT_GPU
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def _why_unavailable(device: torch.device) -> str | None:
@@ -85,11 +92,20 @@ def why_not_kernel(x: Tensor, *others: Tensor | None) -> str | None:
     return why_not_eager(x, *others) or why_not_dtype(compute_dtype(x))
 
 
-def why_not_head(q: Tensor, room: int = 512) -> str | None:
-    """`room` is the most bytes of a head for which a kernel's tiles fit a roomy GPU."""
-    most = min((room if hardware(q.device).roomy else room // 2) // q.element_size(), 128)
+def why_not_head(q: Tensor, most: int = WIDEST_HEAD) -> str | None:
     size = q.shape[-1]
     return f"its heads have at most {most} channels here, not {size}" if size > most else None
+
+
+def why_not_gradients(q: Tensor, *others: Tensor | None, cost: int = 1) -> str | None:
+    """In float32, a backward pass needs up to 1.5 KB of shared memory a channel, times `cost`."""
+    wanted = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (q, *others)
+    )
+    if not wanted or q.dtype in HALF:
+        return None
+    reason = why_not_head(q, (128 if hardware(q.device).roomy else 64) // cost)
+    return reason and f"with gradients in float32, {reason}"
 
 
 def why_not_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...ops.box import Box
 from ..custom_op import box_operator
-from .backend import TRITON, why_not_dtype, why_not_head
+from .backend import TRITON, why_not_dtype, why_not_gradients, why_not_head
 from .box_backward import bias_gradient, key_gradient, pair_gradient, query_gradient
 from .box_forward import box_forward
 from .runtime import block_size, cdiv, launch, pixel_rows, splits_for
@@ -105,7 +105,7 @@ def why_not(
 ) -> str | None:
     if not 1e-6 < scale < 1e6:
         return f"its mask needs a scale between 1e-6 and 1e6, not {scale}"
-    return why_not_dtype(q.dtype) or why_not_head(q)
+    return why_not_dtype(q.dtype) or why_not_head(q) or why_not_gradients(q, k, v, bias)
 
 
 TRITON.kernel("box_attention", why_not)(box_operator("triton", forward, backward))

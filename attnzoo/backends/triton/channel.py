@@ -51,11 +51,11 @@ def _gram(
 @triton.jit(do_not_specialize=["pixels"])
 def _mix(
     X, Matrix, Own, Gain, Y, pixels, X_SPACING: tl.constexpr, OWN_SPACING: tl.constexpr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Y = X·Matrixᵀ + Own·Gain, with a matrix and gains for each image and head."""
-    job = tl.program_id(0).to(tl.int64)
-    head, image, channel = job % HEADS, job // HEADS, tl.arange(0, BLOCK)
+    """`COLUMNS` of Y = X·Matrixᵀ + Own·Gain, with a matrix and gains for each image and head."""
+    job, first = tl.program_id(0).to(tl.int64), tl.program_id(2) * COLUMNS if COLUMNS < DIM else 0
+    head, image, channel = job % HEADS, job // HEADS, first + tl.arange(0, COLUMNS)
     matrix = load_rows(Matrix + job * DIM * DIM, channel * DIM, channel < DIM, 0, DIM, BLOCK)
     # Gradients here can lie below float16's range, so the product is taken at unit size.
     largest = tl.maximum(tl.max(tl.abs(matrix)), 1e-30)
@@ -66,11 +66,11 @@ def _mix(
         y = dot(load_rows(X + head * DIM, row * X_SPACING, valid, 0, DIM, BLOCK), matrix) * largest
         if Own is not None:
             gain = tl.load(Gain + job * DIM + channel, channel < DIM, other=0.0)[None, :]
-            y += gain * load_rows(Own + head * DIM, row * OWN_SPACING, valid, 0, DIM, BLOCK)
-        store_rows(Y, (row * HEADS + head) * DIM, valid, 0, DIM, y)
+            y += gain * load_rows(Own + head * DIM, row * OWN_SPACING, valid, first, DIM, COLUMNS)
+        store_rows(Y, (row * HEADS + head) * DIM, valid, first, DIM, y)
 
 
-def _launch(kernel: Any, grid: tuple[int, int], x: Tensor, *args: Any) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, *args: Any) -> None:
     heads, dim = x.shape[3:]
     warps = 8 if dim > 64 else 4
     launch(kernel, grid, x, *args, heads, dim, block_size(dim), num_warps=warps, num_stages=3)
@@ -86,11 +86,13 @@ def _sum_products(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _mixed(x: Tensor, matrix: Tensor, own: Tensor | None = None, gain: Any = None) -> Tensor:
-    batch, height, width, heads, _ = x.shape
+    batch, height, width, heads, dim = x.shape
     y, pixels = x.new_empty(x.shape), height * width
     (x, spacing), (own, own_spacing) = pixel_rows(x), (None, 0) if own is None else pixel_rows(own)
-    grid = (batch * heads, splits_for(x, batch * heads, 4, cdiv(pixels, 128)))
-    _launch(_mix, grid, x, matrix.contiguous(), own, gain, y, pixels, spacing, own_spacing)
+    # A whole float32 matrix of 128 would take 160 KB of shared memory.
+    columns = 32 if x.dtype == torch.float32 and dim > 64 else block_size(dim)
+    grid = (batch * heads, splits_for(x, batch * heads, 4, cdiv(pixels, 128)), cdiv(dim, columns))
+    _launch(_mix, grid, x, matrix.contiguous(), own, gain, y, pixels, spacing, own_spacing, columns)
     return y
 
 

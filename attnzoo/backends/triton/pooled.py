@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops.box import Box
 from ..eager import first_order
 from . import box as sliding
-from .backend import TRITON, why_not_head, why_not_kernel
+from .backend import TRITON, why_not_gradients, why_not_kernel
 from .pooled_kernels import pool, pooled_backward, pooled_forward, unpool
 from .runtime import block_size, cdiv, launch, pixel_pair, pixel_rows, splits_for
 from .sums import total_of
@@ -80,13 +80,15 @@ class _Pooled(torch.autograd.Function):
 
 
 def _why_not(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Any, scale: float, grid: int, *_: Any
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Any, scale: float, grid: int, alpha: Any
 ) -> str | None:
     if grid > LARGEST_GRID:
         return f"its grid is at most {LARGEST_GRID}"
-    if grid > 4 and (reason := why_not_head(q, 256)):
-        return reason
-    return why_not_kernel(q, k, v, bias) or sliding.why_not(q, k, v, bias, box, scale)
+    return (
+        why_not_kernel(q, k, v, bias)
+        or why_not_gradients(q, k, v, bias, alpha, cost=2 if grid > 4 else 1)
+        or sliding.why_not(q, k, v, bias, box, scale)
+    )
 
 
 @TRITON.kernel("tea_attention", _why_not)
@@ -104,7 +106,7 @@ def _tea(
 
 
 def _why_not_downsampled(q: Tensor, k: Tensor, v: Tensor, scale: float, grid: int) -> str | None:
-    return _why_not(q, k, v, None, None, scale, grid)
+    return _why_not(q, k, v, None, None, scale, grid, None)
 
 
 @TRITON.kernel("downsampled_attention", _why_not_downsampled)
