@@ -91,7 +91,7 @@ def _kernels(device: torch.device) -> Iterator[Row]:
     for backend, found in verdicts.stored_verdicts(device).items():
         for verdict in found:
             row = {"backend": backend, **verdict._asdict()}
-            slower = row.pop("slower")
+            slower, _ = row.pop("slower"), row.pop("final")
             yield row | {"used": not (verdict.fault or slower)}
 
 

@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from ..dispatch.fusable import fusable
 from ..registry import SYMMETRIES, register
 from .group_layers import GroupLayer, OrientedWindows
 from .qkv import QKVAttention
@@ -56,8 +57,12 @@ class GroupAttention(QKVAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         lifted = self.lift(q, k, v, self.qkv).flatten(4)
-        pooled = lifted.mean(3) + self.across(self.norm(lifted)).mean(3)
+        pooled = lifted.mean(3) + self.across_orientations(lifted).mean(3)
         return pooled.unflatten(3, q.shape[3:])
+
+    @fusable
+    def across_orientations(self, lifted: Tensor) -> Tensor:
+        return self.across(self.norm(lifted))
 
     def _macs(self, height: int, width: int) -> int:
         layers = self.lift.macs(height, width) + self.across.macs(height, width)

@@ -66,7 +66,7 @@ def use_backend(name: str) -> AbstractContextManager[str]:
 def _forcing(name: str) -> Iterator[str]:
     keep_for_recomputation()  # a checkpoint around this block gets the setting from outside it
     # On a GPU, autograd would run the backward pass in a thread of its own, without the setting.
-    traced = torch.compiler.is_compiling()
+    traced = torch.compiler.is_dynamo_compiling()
     one_thread = nullcontext() if traced else torch.autograd.set_multithreading_enabled(False)
     with one_thread, _setting("forced", name):
         yield name
@@ -78,7 +78,7 @@ def keep_for_recomputation() -> None:
     Torch restores autocast and the generators for that pass, but takes more only from whoever
     calls `checkpoint`. So this finds its record of the region, behind its saved-tensor hook.
     """
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
         return
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if not (hooks and inspect.isfunction(hooks[0])):

@@ -40,10 +40,15 @@ class Store:
         self._known: dict[str, Verdict] = {}
         self._attempting = False
 
-    def get(self, key: str) -> Verdict | None:
+    def _read(self, key: str) -> Verdict | None:
         with suppress(OSError, ValueError, TypeError):  # none yet, or half of one
-            if key not in self._known:
-                self._known[key] = Verdict(**json.loads((self.folder / f"{key}.json").read_bytes()))
+            return Verdict(**json.loads((self.folder / f"{key}.json").read_bytes()))
+        return None
+
+    def get(self, key: str) -> Verdict | None:
+        """This process's verdict, or an earlier one that is final."""
+        if key not in self._known and (stored := self._read(key)) and stored.final:
+            self._known[key] = stored
         return self._known.get(key)
 
     def put(self, key: str, verdict: Verdict) -> None:
@@ -53,7 +58,8 @@ class Store:
 
     def verdicts(self) -> list[Verdict]:
         keys = {*self._known, *(file.stem for file in self.folder.glob("*.json"))}
-        return sorted(filter(None, map(self.get, keys)), key=lambda verdict: verdict.kernel)
+        found = (self._known.get(key) or self._read(key) for key in keys)
+        return sorted(filter(None, found), key=lambda verdict: verdict.kernel)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

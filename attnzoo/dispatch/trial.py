@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
     torch_ms: float | None = None
     slower: bool = False
     """It is right, but torch's own kernel for the job is faster."""
+    final: bool = True
+    """False for an exception, which may come from a full disk or a compiler that was stopped."""
 
 
 class Trial:
@@ -82,8 +84,12 @@ class Trial:
             values = signs * (0.5 + torch.rand(x.shape, **options)) * fan_in**-0.5
             return values.to(self.variant.dtype).to(x.dtype)
         if isinstance(x, Map):
-            values = torch.randn(x.offset + math.prod(self.size) * x.spacing, **options)
-            wide = values.to(self.variant.dtype).to(x.dtype)[x.offset :].view(*self.size, -1)
+            # White noise alone would average out, and leave pooled keys and cosines near zero.
+            regions = torch.randn(self.size[0], 3, 3, x.spacing, **options)
+            rows, columns = (torch.arange(n, device=regions.device) * 3 // n for n in self.size[1:])
+            values = torch.randn(*self.size, x.spacing, **options) + regions[:, rows][:, :, columns]
+            memory = values.new_empty(x.offset + values.numel(), dtype=x.dtype)
+            wide = memory[x.offset :].view_as(values).copy_(values.to(self.variant.dtype))
             return wide[..., : math.prod(x.shape)].unflatten(3, x.shape)
         return 0.2 if x is float else x
 

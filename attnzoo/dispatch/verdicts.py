@@ -3,10 +3,10 @@
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -71,12 +71,25 @@ def _stored_or_checked(variant: Variant) -> Verdict | str:
         if _capturing(variant.device):
             return "its kernel is unchecked, and can't be checked while a CUDA graph is captured"
         _synchronize(variant.device)  # an earlier fault on the device is not this kernel's
-        # A new thread has none of the caller's modes, autocast, hooks, stream or profiler.
-        with _not_a_crash_if_stopped(store), ThreadPoolExecutor(1) as thread:
-            verdict = thread.submit(_check, variant, store, key).result()
+        with _not_a_crash_if_stopped(store):
+            verdict = _in_new_thread(partial(_check, variant, store, key))
     if isinstance(verdict, Verdict):
         _verdicts[variant] = verdict
     return verdict
+
+
+def _in_new_thread(call: Callable[[], Verdict | str]) -> Verdict | str:
+    """It has none of the caller's modes, autocast, hooks, stream or profiler."""
+    outcome: Future[Verdict | str] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run).start()  # an executor refuses once the main thread has ended
+    return outcome.result()
 
 
 @contextmanager
@@ -121,7 +134,7 @@ def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
                 store.end()
                 raise
             _synchronize(variant.device)  # after a bad address it raises, and the attempt stays
-            verdict = Verdict(str(variant), _raised(error))
+            verdict = Verdict(str(variant), _raised(error), final=False)
         store.put(key, verdict)
         store.end()
         return verdict

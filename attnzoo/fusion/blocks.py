@@ -15,7 +15,7 @@ from . import operators
 from .layers import read_depthwise
 from .packing import unpack_qkv
 from .padding import Padding, aligned
-from .weights import Linear, Norm, read
+from .weights import Linear, Norm, has_hooks, read
 
 _PADS_HEADS = (
     blocks.GlobalAttention,
@@ -52,26 +52,32 @@ def _channel_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Te
     if projections is None or conv is None:
         return None
     heads = aligned(block.dim // block.num_heads, x)
-    qkv, x = operators.linear_depthwise(x, norm, projections[0], conv, heads)
+    qkv, residual = operators.linear_depthwise(x, norm, projections[0], conv, heads)
     q, k, v = unpack_qkv(qkv.unflatten(3, (3, block.num_heads, heads.padded)))
     mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
     out = channel_attention(q, k, v, block.temperature, mask).flatten(3)
-    return operators.linear_add(out, heads, False, projections[1], None if norm is None else x)
+    return operators.linear_add(out, heads, False, projections[1], residual)
 
 
-def _group_layer(layer: Any, x: Tensor) -> Tensor | None:
+def _group_layer(layer: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
     qkv, proj = read(layer.qkv, Linear), read(layer.proj, Linear)
     fits = x.shape[3:] == (len(layer.group), layer.dim) and (proj is None) == (layer.proj is None)
     if qkv is None or not fits:
         return None
     size = layer.dim // layer.num_heads
     heads = Padding(size, size) if layer.windows.literal else aligned(size, x)
-    packed = operators.norm_linear(x.flatten(2, 3), None, qkv, heads)[0].unflatten(2, x.shape[2:4])
+    packed = operators.norm_linear(x.flatten(2, 3), norm, qkv, heads)[0].unflatten(2, x.shape[2:4])
     q, k, v = packed.unflatten(4, (3, layer.num_heads, heads.padded)).unbind(4)
     out = layer.windows(q, k, v, layer.qkv).flatten(4)
     if proj is None:
         return heads.crop(out)
     return operators.linear_add(out.flatten(2, 3), heads, False, proj, None).view(x.shape)
+
+
+def _norm_and_group_layer(block: Any, lifted: Tensor) -> Tensor | None:
+    norm, layer = read(block.norm, Norm), block.across
+    plain = norm is not None and type(layer) is blocks.GroupLayer and not has_hooks(layer)
+    return _group_layer(layer, lifted, norm=norm) if plain else None
 
 
 def _offsets(offsets: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,5 +96,6 @@ def _pooling(pooling: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None
 FUSIONS[blocks.QKVAttention.forward] = _qkv_attention
 FUSIONS[blocks.ChannelAttention.forward] = _channel_attention
 FUSIONS[blocks.GroupLayer.forward] = _group_layer
+FUSIONS[blocks.GroupAttention.across_orientations] = _norm_and_group_layer
 FUSIONS[Offsets.forward] = _offsets
 FUSIONS[Polyphase.forward] = FUSIONS[Slots.forward] = _pooling

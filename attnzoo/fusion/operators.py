@@ -39,13 +39,15 @@ def layer_norm(x: Tensor, norm: Norm) -> Tensor:
 @operator(maps="x", real_channels=_real_stream)
 def norm_linear(
     x: Tensor, norm: Norm | None, linear: Linear, padding: Padding
-) -> tuple[Tensor, Tensor]:
-    """linear(norm(x)), and `x` itself.
+) -> tuple[Tensor, Tensor | None]:
+    """linear(norm(x)), and after a norm, `x` itself.
 
     Take the residual from there: a kernel then sums the two gradients of `x` as it goes.
     """
     real = Padding(linear.weight.shape[1], x.shape[-1]).crop(x)
-    return padding.pad(linear(real if norm is None else norm(real))), x
+    if norm is None:
+        return padding.pad(linear(real)), None
+    return padding.pad(linear(norm(real))), x
 
 
 @operator(maps="hidden x", real_channels=_real_hidden)
@@ -61,8 +63,8 @@ def linear_add(
 @operator(maps="x", real_channels=_real_stream)
 def mlp(x: Tensor, norm: Norm, fc1: Linear, fc2: Linear, padding: Padding) -> Tensor:
     """x + fc2(gelu(fc1(norm(x))))"""
-    hidden, x = norm_linear(x, norm, fc1, padding)
-    return linear_add(hidden, padding, True, fc2, x)
+    hidden, residual = norm_linear(x, norm, fc1, padding)
+    return linear_add(hidden, padding, True, fc2, residual)
 
 
 @operator(maps="x", real_channels=_real_hidden)
@@ -78,10 +80,10 @@ def depthwise_conv(x: Tensor, conv: Conv, padding: Padding, gated: bool) -> Tens
 @operator(maps="x", real_channels=_real_stream)
 def linear_depthwise(
     x: Tensor, norm: Norm | None, linear: Linear, conv: Conv, padding: Padding
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """`norm_linear`, whose first result goes on through `conv`."""
-    wide, x = norm_linear(x, norm, linear, padding)
-    return depthwise_conv(wide, conv, padding, False), x
+    wide, residual = norm_linear(x, norm, linear, padding)
+    return depthwise_conv(wide, conv, padding, False), residual
 
 
 @operator(maps="x", real_channels=_real_stream)
@@ -89,8 +91,8 @@ def gated_mlp(
     x: Tensor, norm: Norm, fc1: Linear, conv: Conv, fc2: Linear, padding: Padding
 ) -> Tensor:
     """x + fc2(gelu(a) · b), where a and b are the halves of conv(fc1(norm(x)))."""
-    hidden, x = norm_linear(x, norm, fc1, padding)
-    return linear_add(depthwise_conv(hidden, conv, padding, True), padding, False, fc2, x)
+    hidden, residual = norm_linear(x, norm, fc1, padding)
+    return linear_add(depthwise_conv(hidden, conv, padding, True), padding, False, fc2, residual)
 
 
 @operator(maps="x residual")
@@ -117,9 +119,9 @@ def attention_layer(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
     """proj(attend(*qkv(x))), or given a `norm`, x + the same of norm(x)."""
-    packed, x = norm_linear(x, norm, qkv, heads)
+    packed, residual = norm_linear(x, norm, qkv, heads)
     out = attend(*unpack_qkv(packed.unflatten(3, (3, num_heads, heads.padded))))
-    return linear_add(out.flatten(3), heads, False, proj, None if norm is None else x)
+    return linear_add(out.flatten(3), heads, False, proj, residual)
 
 
 @operator("fused attention", maps="x", real_channels=_real_stream)

@@ -5,6 +5,8 @@ import itertools
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -13,7 +15,8 @@ import pytest
 import torch
 
 import attnzoo
-from attnzoo.dispatch import BACKENDS, settings, store, trial, verdicts
+from attnzoo.dispatch import BACKENDS, Kernel, settings, store, trial, verdicts
+from attnzoo.dispatch.registry import OPERATORS
 from attnzoo.ops import average_pool, sliding_attention
 from tests.restorers.launching import Child
 
@@ -100,7 +103,8 @@ def test_a_faulty_kernel_gives_way_with_one_warning(
             assert_right(device)
         assert [each.category for each in caught].count(attnzoo.KernelWarning) == 1
         new_process()
-    assert not launches  # the second process took the verdict from the disk
+    # The second process took the verdict from the disk, unless the fault might have passed.
+    assert len(launches) == (fault is compile_error)
     assert message in faults(device)[0]
     with attnzoo.use_backend(name), pytest.raises(RuntimeError, match=f"{name} back.*{message}"):
         attend(device)
@@ -256,6 +260,46 @@ def test_a_kernel_that_raises_after_it_has_passed_gives_way_for_now(monkeypatch,
     new_process()
     with attnzoo.use_backend("cpu"):
         attend()
+
+
+def test_a_kernel_whose_compiler_was_interrupted_serves_the_next_process(monkeypatch, new_process):
+    with monkeypatch.context() as patch, pytest.warns(attnzoo.KernelWarning):
+        plant(patch, "cpu", compile_error)
+        attend()
+    new_process()
+    assert len(faults()) == 1
+    with attnzoo.use_backend("cpu"):
+        attend()
+    assert faults() == []
+
+
+def blind_to_keys(name):
+    """Stands for a kernel in bfloat16 that reads every key as zero."""
+    definition = OPERATORS[name].definition
+    return Kernel(attnzoo.use_backend("portable")(lambda q, k, *x: definition(q, 0 * k, *x)))
+
+
+@pytest.mark.parametrize("name", ["downsampled", "channel"])
+@torch.no_grad()
+def test_sums_over_a_whole_map_do_not_hide_a_fault_in_bfloat16(name, monkeypatch):
+    attnzoo.backend_status(CPU)
+    cpu, operator = BACKENDS["cpu"], f"{name}_attention"
+    monkeypatch.setitem(cpu.kernels, operator, blind_to_keys(operator))
+    monkeypatch.setattr(cpu, "checks", cpu.checks._replace(input_size=lambda _: (2, 37, 53)))
+    with pytest.warns(attnzoo.KernelWarning, match=f"{operator}.*is wrong"):
+        attnzoo.build(name, 48, num_heads=1).bfloat16()(torch.ones(1, 4, 4, 48).bfloat16())
+
+
+def test_a_thread_that_outlives_the_main_one_gets_its_check():
+    code = """
+import threading, torch, attnzoo
+def work():
+    threading.main_thread().join()
+    print(attnzoo.ops.average_pool(torch.ones(1, 4, 4, 1, 8), 1).sum().item())
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "8.0\n", done.stderr
 
 
 def test_a_lack_of_memory_is_not_held_against_a_kernel(monkeypatch):

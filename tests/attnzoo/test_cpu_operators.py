@@ -53,7 +53,8 @@ def results(function, args):
 
     args = mapped(lambda x: leaf(x) if isinstance(x, torch.Tensor) else x, args)
     inputs = [x for x in leaves(args) if isinstance(x, torch.Tensor) and x.requires_grad]
-    outputs, seeded = leaves(function(*args)), torch.Generator().manual_seed(1)
+    outputs = [y for y in leaves(function(*args)) if y is not None]
+    seeded = torch.Generator().manual_seed(1)
     grads = [torch.randn(y.shape, generator=seeded).to(y.dtype) for y in outputs]
     return [*outputs, *torch.autograd.grad(outputs, inputs, grads)]
 

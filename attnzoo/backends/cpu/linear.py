@@ -107,8 +107,8 @@ def why_not_layer(
 
 
 @CPU.kernel("norm_linear", why_not_layer)
-def _norm_linear(x: Tensor, norm: Norm | None, linear: Linear, _: Padding) -> tuple[Tensor, Tensor]:
-    return _Linear.apply(x, None, *layer_parameters(norm, linear)), x
+def _norm_linear(x: Tensor, norm: Norm | None, linear: Linear, _: Padding) -> tuple[Any, ...]:
+    return _Linear.apply(x, None, *layer_parameters(norm, linear)), None if norm is None else x
 
 
 def _why_not_linear_add(

@@ -86,8 +86,8 @@ def _why_not(
 @CPU.kernel("linear_depthwise", _why_not)
 def _linear_depthwise(
     x: Tensor, norm: Norm | None, linear: Linear, conv: Conv, _: Padding
-) -> tuple[Tensor, Tensor]:
-    return _run(x, norm, linear, conv, None), x
+) -> tuple[Tensor, Tensor | None]:
+    return _run(x, norm, linear, conv, None), None if norm is None else x
 
 
 def _why_not_gated(

@@ -120,11 +120,13 @@ def _why_not_expansion(
 @TRITON.kernel("norm_linear", _why_not_expansion, rivals_torch=RIVALS_TORCH)
 def _norm_linear(
     x: Tensor, norm: Norm | None, linear: Linear, padding: Padding
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     product = _expansion(x, norm, linear, padding)
-    if not torch.is_grad_enabled():
-        return product.forward(x.contiguous(), None, None), x
-    return _NormLinear.apply(product, x.contiguous(), *_parameters(linear, norm))
+    if torch.is_grad_enabled():
+        y, x = _NormLinear.apply(product, x.contiguous(), *_parameters(linear, norm))
+    else:
+        y = product.forward(x.contiguous(), None, None)
+    return y, None if norm is None else x
 
 
 def _why_not_linear_add(
