@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import attnzoo
 from attnzoo.backends.external import power_of_two_heads
 from attnzoo.backends.flex_layout import Layout
-from attnzoo.backends.tiling import Tiling
+from attnzoo.backends.halo_tiles import HaloTiles
 
 from .cases import DEVICE, DTYPE, ON_GPU, leaf, one_pass
 from .timing import seconds
@@ -114,7 +114,7 @@ def _windows(work, pass_, attend, size):
 
 def _halos(work, pass_, attend, size):
     """Tiles of queries against their halos of keys, with the masks made beforehand."""
-    tiling = Tiling(work.box, *work.size, DEVICE)
+    tiling = HaloTiles(work.box, *work.size, DEVICE)
     seen = tiling.seen().flatten(0, 1).repeat(work.batch, 1, 1)[:, None]
     keys = seen.shape[3]
     # Rows are aligned in memory, or the kernels would copy the mask in every call.

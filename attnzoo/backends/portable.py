@@ -10,7 +10,7 @@ from ..dispatch import register_backend, transformed
 from ..ops.attention import dense_attention
 from ..ops.box import Box
 from ..ops.precision import no_autocast, wide_dtype
-from .tiling import Tiling
+from .halo_tiles import HaloTiles
 
 PORTABLE = register_backend("portable")
 
@@ -19,7 +19,7 @@ PORTABLE = register_backend("portable")
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    tiling, wide = Tiling(box, q.shape[1], q.shape[2], q.device), wide_dtype(q)
+    tiling, wide = HaloTiles(box, q.shape[1], q.shape[2], q.device), wide_dtype(q)
     logits = (tiling.queries(q.to(wide)) * scale) @ tiling.keys(k.to(wide)).transpose(-1, -2)
     if bias is not None:
         logits = logits + tiling.bias(bias.to(wide))

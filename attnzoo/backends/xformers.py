@@ -9,7 +9,7 @@ from ..dispatch import register_backend
 from ..fusion.padding import Padding
 from ..ops.box import Box
 from .external import why_not_inputs
-from .tiling import Tiling
+from .halo_tiles import HaloTiles
 
 ALIGNMENT = 8  # of a head's channels, and of a row of the bias
 NEWEST_GPU = (9, 0)
@@ -54,7 +54,7 @@ def _box_attention(
 ) -> tuple[Tensor, None]:
     """Each tile is one sequence, whose mask and bias are added to its logits."""
     batch, height, width, heads, _ = q.shape
-    tiling = Tiling(box, height, width, q.device)
+    tiling = HaloTiles(box, height, width, q.device)
     seen = tiling.seen()
     learned = q.new_zeros(()) if bias is None else tiling.bias(bias.float()).to(q.dtype)
     # Finite, because a kernel's first block of keys may be wholly masked.

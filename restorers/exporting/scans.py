@@ -15,7 +15,7 @@ from onnxscript import opset18 as op
 from onnxscript.values import Opset
 from torch import Tensor
 
-from attnzoo.backends.tiling import tiled_axis
+from attnzoo.backends.halo_tiles import tiled_axis
 from attnzoo.dispatch import Kernel, use_kernels
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import EPSILON, channel_weights

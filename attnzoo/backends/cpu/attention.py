@@ -13,14 +13,14 @@ from . import attention_kernels as kernels
 from .backend import CPU
 from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
 from .simd import LANES, whole_vectors
-from .tiling import Tiling, box_tiling
+from .tile_layout import TileLayout, box_tiling
 
 CACHED = 2**21  # bytes of queries, below which a prefetch costs more than it saves
 
 
 def _job(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
-) -> kernels.Job:
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: TileLayout
+) -> kernels.AttentionJob:
     """All but the bands. Half precision is widened here."""
     dtype, (heads, size) = wide_dtype(q), q.shape[3:]
     padded, (band_rows, rows, columns) = whole_vectors(size), tiling.most_keys
@@ -30,7 +30,7 @@ def _job(
     else:
         by_lane = bias.to(dtype).flatten(1).gather(1, index.view(1, -1).expand(heads, -1))
     strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
-    return kernels.Job(
+    return kernels.AttentionJob(
         q=strided(q.to(dtype)),
         k=strided(k.to(dtype)),
         v=strided(v.to(dtype)),
@@ -64,7 +64,11 @@ def _per_query(x: Tensor) -> tuple[object, ...]:
 
 
 def _attend(
-    job: kernels.Job, bands: Tensor, out: Tensor, lse: Tensor, branch: kernels.Branch | None = None
+    job: kernels.AttentionJob,
+    bands: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    branch: kernels.Branch | None = None,
 ) -> None:
     branch = branch or kernels.Branch(0, 1.0, *[out] * 4)  # unread, but of the right type
     totals = torch.empty_like(lse)
@@ -75,8 +79,8 @@ def _attend(
 
 
 def _differentiate(
-    job: kernels.Job,
-    tiling: Tiling,
+    job: kernels.AttentionJob,
+    tiling: TileLayout,
     bias: Tensor | None,
     dout: Tensor,
     dlse: Tensor | None,
@@ -104,7 +108,7 @@ def tiled_forward(
     v: Tensor,
     bias: Tensor | None,
     scale: float,
-    tiling: Tiling,
+    tiling: TileLayout,
     branch: kernels.Branch | None = None,
 ) -> Tensor:
     """`tiled_attention` on dense heads, without gradients."""
@@ -116,7 +120,13 @@ def tiled_forward(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        tiling: TileLayout,
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, bias)
         ctx.scale, ctx.tiling = scale, tiling
@@ -133,7 +143,7 @@ class _Attention(torch.autograd.Function):
 
 
 def tiled_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: Tiling
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: TileLayout
 ) -> Tensor:
     """Each query attends to the keys that `tiling` gives it, in float32."""
     return _Attention.apply(*map(dense_heads, (q, k, v)), bias, scale, tiling)

@@ -27,10 +27,10 @@ from .strips import (
     task_place,
     tile_at,
 )
-from .tiling import TILE
+from .tile_layout import TILE
 
 
-class Job(NamedTuple):
+class AttentionJob(NamedTuple):
     """What both passes take. A map is `strided`, and (B, H, W, heads, head_dim)."""
 
     q: Any

@@ -9,11 +9,11 @@ from ...ops.box import Box
 from .attention import tiled_attention
 from .backend import CPU, why_not_float32
 from .simd import LANES
-from .tiling import TILE, Axis, Tiling, box_tiling
+from .tile_layout import TILE, Axis, TileLayout, box_tiling
 
 
 @lru_cache(64)
-def _tiling(window: int, count: int, height: int, width: int) -> Tiling:
+def _tiling(window: int, count: int, height: int, width: int) -> TileLayout:
     """Of a map that is `count` times as wide. A tile holds TILE orientations of TILE rows."""
     box, side = Box(window, True), 2 * window - 1
     plain = box_tiling(box, height, width, torch.float32, True)

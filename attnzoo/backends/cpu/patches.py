@@ -5,7 +5,7 @@ A map is (pointer, image step, row step, column step, head step). `at` names a p
 """
 
 from .simd import LANES, fill, function, inline, load, load_first, prefetch, store, store_first
-from .tiling import TILE
+from .tile_layout import TILE
 
 
 @inline

@@ -14,7 +14,7 @@ from .backend import CPU, why_not_float32
 from .depthwise import image, pixel
 from .launch import Kernel, Scratch, new
 from .simd import LANES, inline, load_first, splat, store_first
-from .tiling import box_tiling, dense_tiling
+from .tile_layout import box_tiling, dense_tiling
 
 MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 

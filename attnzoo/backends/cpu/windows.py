@@ -41,7 +41,7 @@ WINDOWS = range(4, 25)  # a smaller one leaves lanes empty, and a larger one out
 WIDEST = 512  # channels, beyond which the weights do
 
 
-class Job(NamedTuple):
+class WindowJob(NamedTuple):
     qkv: Layer  # `panels` is the weight as it is
     proj: Layer
     height: int
@@ -194,7 +194,7 @@ def _run(
     biases = {columns: _by_key_column(bias, columns) for columns in set(widths)}
     count, padded = whole_vectors(window**2), whole_vectors(dim)
     step = count | LANES  # rows an odd number of vectors apart use all of the cache
-    job = Job(
+    job = WindowJob(
         *(_layer(norm, qkv), _layer(None, proj), height, width, window, offset, down, across),
         heads=heads,
         scale=float(scale),

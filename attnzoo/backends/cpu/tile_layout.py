@@ -22,7 +22,7 @@ class Axis(NamedTuple):
     window: int  # how many keys a lane sees
 
 
-class Tiling(NamedTuple):
+class TileLayout(NamedTuple):
     rows: Axis
     columns: Axis
     bands: Tensor  # (bands, 2): ranges of row tiles
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(64)
-def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype, biased: bool) -> Tiling:
+def box_tiling(box: Box, height: int, width: int, dtype: torch.dtype, biased: bool) -> TileLayout:
     rows, columns = (
         [_box_tiles(box, length, grid) for grid in range(min(box.dilation, length))]
         for length in (height, width)
@@ -77,7 +77,7 @@ def _box_tiles(box: Box, length: int, grid: int) -> tuple[Tensor, Tensor]:
 
 
 @lru_cache(64)
-def dense_tiling(queries: torch.Size, keys: torch.Size) -> Tiling:
+def dense_tiling(queries: torch.Size, keys: torch.Size) -> TileLayout:
     """Every query sees every key, so the backward pass takes all the rows as one band."""
 
     def tiles(length: int, reach: int) -> list[tuple[Tensor, Tensor]]:
@@ -100,12 +100,12 @@ def _tiling(
     box: Box,
     dtype: torch.dtype,
     biased: bool,
-) -> Tiling:
+) -> TileLayout:
     (ys, y_starts), (xs, x_starts) = (map(torch.cat, zip(*a, strict=True)) for a in (rows, columns))
     ranges, *sets = (torch.tensor(x, device="cpu") for x in (bands, *rounds) if x)
     first, end = ranges.T
     band_rows = (ys[end - 1, 2] - ys[first, 2]) // box.dilation + ys[end - 1, 3]
-    return Tiling(
+    return TileLayout(
         Axis(len(ys), ys, y_starts.repeat_interleave(TILE, 1).to(dtype), box.window),
         Axis(len(xs), xs, x_starts.repeat(1, TILE).to(dtype), box.window),
         ranges,

@@ -43,7 +43,7 @@ def tiled_axis(box: Box, length: int, device: torch.device) -> Axis:
     )
 
 
-class Tiling:
+class HaloTiles:
     """Tiled tensors are (B, heads, tile rows, tile columns, tokens, head_dim)."""
 
     def __init__(self, box: Box, height: int, width: int, device: torch.device) -> None:
