@@ -14,12 +14,12 @@ import psutil
 import torch
 from torch.autograd import profiler_legacy
 
+from attnzoo.dispatch import forced_backend, use_backend
+
 Device = str | torch.device | None
 
 _OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroups v2 and v1
-# Torch's allocator and C++'s, each on POSIX and on Windows. All come as a RuntimeError.
-_NO_MEMORY = "can't allocate memory", "not enough memory", "std::bad_alloc", "bad allocation"
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -73,6 +73,8 @@ def peak_memory(call: Callable[[], object], device: torch.device) -> int:
     # A thread has one profiler, and this thread's is the user's.
     gradients = torch.is_grad_enabled()
     autocast = torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
+    if backend := forced_backend():
+        call = use_backend(backend)(call)  # type: ignore[operator]
     with ThreadPoolExecutor(1, initializer=torch.set_grad_enabled, initargs=(gradients,)) as pool:
         return pool.submit(autocast(_peak_on_cpu), call).result()
 
@@ -90,11 +92,6 @@ def _peak_on_cpu(call: Callable[[], object]) -> int:
             gc.enable()
     changes = (event.cpu_memory_usage() for events in threads for event in events)
     return max(itertools.accumulate(changes, initial=0))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    kinds = torch.OutOfMemoryError | MemoryError
-    return isinstance(error, kinds) or any(text in str(error) for text in _NO_MEMORY)
 
 
 def versions() -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Writing files so that a crash or a full disk never damages what was there."""
 
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +14,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         _write(partial, "wb", content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
@@ -23,6 +25,16 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another program reads the target, so that gets ten seconds."""
+    for _ in range(100 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.1)
+    source.replace(target)
 
 
 def append(path: Path, content: bytes) -> int:

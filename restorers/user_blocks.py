@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 import attnzoo
+from attnzoo.registry import BUILT_IN
 from attnzoo.suggest import unknown
 
 _MODULE_PREFIX = "attnzoo_user_"
@@ -71,11 +72,7 @@ def options_with_blocks_loaded(options: Mapping[str, Any]) -> dict[str, Any]:
 def source_digests(config: Mapping[str, Any]) -> dict[str, str]:
     """A hash of the code behind each block of a model's config that attnzoo doesn't ship."""
     classes = {layer["name"]: attnzoo.info(layer["name"]).cls for layer in config["attention"]}
-    return {
-        name: _source_digest(cls)
-        for name, cls in classes.items()
-        if not cls.__module__.startswith("attnzoo.")
-    }
+    return {name: _source_digest(cls) for name, cls in classes.items() if cls not in BUILT_IN}
 
 
 def _source_digest(cls: type) -> str:
@@ -97,7 +94,7 @@ def _definitions(value: Any, module: str, seen: set[int]) -> Iterator[str]:
         return
     value = value.fget if isinstance(value, property) else value
     if isinstance(value, FunctionType | staticmethod):
-        value = inspect.unwrap(value)  # `Attention` wraps `forward`
+        value = inspect.unwrap(value)
     if getattr(value, "__module__", None) != module or id(value) in seen:
         return
     seen.add(id(value))

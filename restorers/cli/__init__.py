@@ -58,7 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="PIL")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal's encoding has ± and ×
-    words = [*(sys.argv[1:] if arguments is None else arguments)] or ["--help"]
+    # Windows' shells leave *.png as it is, and Typer expands it only if it reads sys.argv itself.
+    words = arguments if (sys.argv[1:] if arguments is None else arguments) else ["--help"]
     try:
         status = app(words, prog_name="attnzoo", standalone_mode=False, obj=arguments is None)
     except Exception as error:
@@ -74,7 +75,7 @@ def _cause(error: Exception) -> str | None:
     """What to tell the user, or None if the fault looks like ours."""
     if hasattr(error, "format_message"):  # the parser's errors
         return error.format_message()
-    from restorers.devices import is_out_of_memory
+    from attnzoo.memory import is_out_of_memory
     from restorers.user_blocks import failure_in_user_code
 
     if is_out_of_memory(error):

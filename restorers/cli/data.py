@@ -20,8 +20,9 @@ def data(
 
     The root is ATTNZOO_DATA, or else attnzoo in your cache folder. After that, --data NAME works.
     """
+    from attnzoo.folders import data_root
     from restorers.data.catalogue import DATASETS
-    from restorers.data.datasets import data_root, is_here
+    from restorers.data.datasets import is_here
     from restorers.terminal import note, print_json, print_table
 
     if names:

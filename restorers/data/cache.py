@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from restorers.data.datasets import cache_root
+from attnzoo.folders import cache_root
 from restorers.data.decoding import Decoded, Decoding
 from restorers.files import write_atomically
 

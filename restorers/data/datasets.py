@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal
 
+from attnzoo.folders import data_root
 from attnzoo.suggest import unknown
 from restorers.configs.fields import PAIR_MARK, Source
 from restorers.data.catalogue import how_to_get, public_name
@@ -45,23 +46,9 @@ class Dataset:
     """Where parts of the dataset are scored apart too, the one that each image is in."""
 
 
-def data_root() -> Path:
-    return _folder_from("ATTNZOO_DATA", "attnzoo")
-
-
 def is_here(name: str) -> bool:
     """Whether the data root has a folder of this name with anything in it."""
     return any((data_root() / name).glob("*"))
-
-
-def cache_root() -> Path:
-    """For what can be made again."""
-    return _folder_from("ATTNZOO_CACHE", "attnzoo-cache")
-
-
-def _folder_from(variable: str, default: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get(variable) or cache / default).expanduser()
 
 
 def find_datasets(

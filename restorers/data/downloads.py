@@ -16,10 +16,11 @@ import pooch
 import requests
 from rich.progress import Progress
 
+from attnzoo.folders import data_root
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Source, listed
 from restorers.data.catalogue import DATASETS, Part, how_to_get, public_name
-from restorers.data.datasets import data_root, is_here
+from restorers.data.datasets import is_here
 from restorers.files import exclusive
 from restorers.terminal import note, progress_bars
 

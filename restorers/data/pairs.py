@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from attnzoo.folders import cache_root
 from restorers.data.cache import CacheError, Entry
-from restorers.data.datasets import Dataset, cache_root
+from restorers.data.datasets import Dataset
 from restorers.data.decoding import Decoded, Decoding, Pixels
 from restorers.devices import free_memory
 from restorers.terminal import note, track

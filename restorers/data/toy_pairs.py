@@ -11,7 +11,8 @@ import cv2
 import numpy as np
 from filelock import FileLock
 
-from restorers.data.datasets import cache_root, find_ground_truth
+from attnzoo.folders import cache_root
+from restorers.data.datasets import find_ground_truth
 from restorers.data.images import Photo, as_floats, read_image, with_channels
 from restorers.data.writing import write_photo
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo.counting import evaluating
+from attnzoo.memory import is_out_of_memory
 from attnzoo.symmetry import relative_error
-from restorers.devices import Device, is_out_of_memory, pick_device, true_float32
+from restorers.devices import Device, pick_device, true_float32
 from restorers.models.opening import open_model
 from restorers.user_blocks import failure_in_user_code
 

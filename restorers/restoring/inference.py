@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from attnzoo.memory import is_out_of_memory
 from restorers.acceleration import unoptimized
 from restorers.data.images import as_floats
-from restorers.devices import free_memory, is_out_of_memory, peak_memory, true_float32
+from restorers.devices import free_memory, peak_memory, true_float32
 from restorers.models.opening import ModelDescriptor
 from restorers.restoring.tiling import blended_bands, cut
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from attnzoo.memory import is_out_of_memory
 from restorers.acceleration import optimize, release
 from restorers.configs.fields import Names, Source
 from restorers.data.images import Photo, read_photo
 from restorers.data.writing import check_writable, holds_16_bits, write_photo
-from restorers.devices import Device, free_memory, is_out_of_memory, pick_device
+from restorers.devices import Device, free_memory, pick_device
 from restorers.models.ensemble import SelfEnsemble
 from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference

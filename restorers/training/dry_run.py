@@ -22,7 +22,8 @@ def dry_run(run: Run, data: DataModule, device: torch.device) -> None:
     with generators.forked(device):
         net, other = (run.build(run.config.seed + n).to(device) for n in (0, 1))
         try:
-            TrainingStep(net, precision=run.config.precision)(degraded, ground_truth, lr=0)
+            step = TrainingStep(net, loss=run.config.loss, precision=run.config.precision)
+            step(degraded, ground_truth, lr=0)
             net.macs(*degraded.shape[2:])
             _check_reloading(net, other, as_float(degraded))
             if held_out:

@@ -2,14 +2,19 @@
 
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import attnzoo
 import restorers
-from restorers.devices import true_float32
+from attnzoo.dispatch import forced_backend
+from restorers import files
+from restorers.devices import peak_memory, true_float32
 from restorers.models.opening import open_model
 from restorers.restoring.inference import Inference
 
@@ -126,3 +131,24 @@ def test_any_lack_of_memory_makes_the_tiles_smaller(fail):
     output = Inference(open_model(net, 1), CPU)(image)
     assert output.tiles > 1
     np.testing.assert_allclose(output.pixels, image, atol=1e-6)
+
+
+def test_memory_is_measured_on_the_callers_backend_inside_their_profiler():
+    seen = []
+    with attnzoo.use_backend("portable"), torch.profiler.profile():
+        peak_memory(lambda: seen.append(forced_backend()), CPU)
+    assert seen == ["portable"]
+
+
+def test_on_windows_a_save_waits_for_a_reader(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 2, Path.replace
+
+    def while_being_read(source, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", while_being_read)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    files.write_atomically(tmp_path / "checkpoint", "new")
+    assert (tmp_path / "checkpoint").read_text() == "new" and not refusals
