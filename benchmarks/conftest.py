@@ -1,7 +1,6 @@
 import gc
 import os
 import time
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from restorers.devices import device_name, peak_memory, synchronize
 
 from . import timing
 from .cases import DEVICE, ON_GPU
-from .targets import OURS, SECTIONS
+from .targets import OURS, SECTIONS, is_target
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # filling the compile caches, with a core for each worker
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -23,7 +22,7 @@ _not_run = []
 
 
 def pytest_configure(config):
-    for name in ("ours", "peers", *SECTIONS):
+    for name in ("ours", "peers", "targets", *SECTIONS):
         config.addinivalue_line("markers", f"{name}: selects these benchmarks")
 
 
@@ -32,6 +31,8 @@ def pytest_collection_modifyitems(items):
         if case := _case(item):
             group = f"{case.section}: {case.work}, {case.pass_}"
             item.add_marker(pytest.mark.benchmark(group=group, timer=timing.clock))
+            if is_target(DEVICE.type, *case[:3]):
+                item.add_marker(pytest.mark.targets)
 
 
 def _case(item):
@@ -65,15 +66,22 @@ def pytest_benchmark_update_json(output_json):
         entry["params"] = None
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_verdicts(tmp_path_factory):
+    """Workers share the GPU, so their races against torch's kernels must not be kept."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setenv("ATTNZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _isolated(case):
     import torch._inductor.config as inductor
 
     torch.manual_seed(0)
-    # A graph can't be captured on the default stream, nor can a backward pass that touches it.
-    stream = torch.cuda.stream(torch.cuda.Stream()) if ON_GPU else nullcontext()
     # A choice tuned while other workers shared the GPU must not outlive them.
-    with stream, many_shapes(), inductor.patch(autotune_local_cache=False):
+    with timing.own_stream(), many_shapes(), inductor.patch(autotune_local_cache=False):
         yield
     torch.backends.cudnn.benchmark = False
     if case.section in ("models", "presets"):  # a model and its graph refer to each other

@@ -85,3 +85,11 @@ TARGETS = {
         *_EQUIVARIANT,
     ],
 }
+
+
+def is_target(kind, section, work, pass_):
+    """Whether a target for this kind of device is judged by the work's time."""
+    return any(
+        (target.section, target.pass_) == (section, pass_) and work in (target.work, target.of)
+        for target in TARGETS[kind]
+    )

@@ -1,7 +1,9 @@
 """Times a call: by the wall clock on a CPU, and by events around graph replays on a GPU."""
 
 import math
+import statistics
 import time
+from contextlib import nullcontext
 
 import torch
 
@@ -35,6 +37,19 @@ def seconds(call, repeats=1):
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / repeats
+
+
+def own_stream():
+    """A graph can't be captured on the default stream, nor can a backward pass that touches it."""
+    return torch.cuda.stream(torch.cuda.Stream()) if ON_GPU else nullcontext()
+
+
+def median_seconds(call):
+    """A quick figure for a warm call, for when there are hundreds to compare."""
+    if not ON_GPU:
+        return seconds(call)
+    replay = _captured(call, 10)
+    return statistics.median(seconds(replay, 2) for _ in range(7)) / 10
 
 
 def round_count(round_seconds):
