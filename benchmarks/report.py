@@ -43,7 +43,7 @@ def device_section(rows, folder):
     parts = [
         f"## {device}",
         f"In {dtype}, with torch {versions}.{unmeasured}",
-        tables.targets(rows),
+        tables.targets(rows, figures=bool(unmeasured)),
     ]
     picture = f"pictures/speed-{results.slug(device)}.png"
     if plot(rows, folder / picture):

@@ -84,12 +84,13 @@ def _comparison(contest):
     }
 
 
-def targets(rows):
+def targets(rows, figures=True):
+    """Without `figures`, where the sections' tables have them."""
     lines = []
     for target in TARGETS[rows.kind[0]]:
         contest, verdicts = _judged(rows, target)
         name = {"work": target.title, "pass": PASSES[target.pass_]}
-        lines.append(name | _comparison(contest) | verdicts)
+        lines.append(name | (_comparison(contest) if figures else {}) | verdicts)
     return _markdown(lines)
 
 

@@ -45,10 +45,9 @@ def test_the_later_run_wins_in_whichever_order_they_come(write):
     write(H100, 2, {ours: 0.08})
     page = write(H100, 1, {ours: 0.5, flex: 0.3, floor: 0.02})
     assert page.startswith("Before\n") and page.endswith("After\n") and "stale" not in page
-    assert line(page, "Sliding 15 | forward").split(" | ")[2:] == [
-        *("0.0800", "NATTEN 0.21.7 0.205 ‡", "2.56×", "4.00×", "14.0 / 71.0", "ms"),
-        *("≤ 0.088: met", "≤ 0.068: missed |"),
-    ]
+    assert line(page, "Sliding 15 | forward").endswith("| ms | ≤ 0.088: met | ≤ 0.068: missed |")
+    figures = "| 0.0800 | NATTEN 0.21.7 0.205 ‡ | 2.56× | 4.00× | 14.0 / 71.0 |"
+    assert figures in line(page, "sliding15") and page.count("0.0800") == 1
     assert "Flex 0.300 †" in line(page, "sliding15")
     assert "not measured" in line(page, "Sliding 15 | with backward")
 
@@ -61,7 +60,7 @@ def test_ratios_are_judged_against_what_the_target_names(write):
         ("operators", "sliding15 192", "ours"): 95,
     }
     page = write(CPU, 1, times, [(("operators", "sliding15", "xformers"), "a | b <i>")])
-    assert "SDPA 40.0 | 4.00×" in line(page, "Sliding 15, 64×64")
+    assert "SDPA 40.0 | 4.00×" in line(page, "sliding15")
     assert line(page, "Sliding 15, 64×64").endswith("≥ 70×: met | ≥ 150×: missed |")
     assert line(page, "Sliding 15, 192×192").endswith("≤ 10×: met | ≤ 9×: missed |")
     assert line(page, "xformers") == r"| xformers | a \| b \<i> | sliding15 |"

@@ -14,7 +14,7 @@ from restorers.terminal import short_count
 
 _DIAGNOSTICS = {
     "shift_error": ("shift error", "{:.1e}"),
-    "turn_error": ("turn error", "{:.1e}"),
+    "turn_error": ("rotation error", "{:.1e}"),
     "flip_error": ("flip error", "{:.1e}"),
     "ntk": ("NTK", "{:.1e}"),
     "srga": ("SRGA", "{:.3f}"),

@@ -53,7 +53,7 @@ def _chosen_columns(ablation: Ablation) -> list[Column]:
     params, macs, latency, *_ = columns.costs(ablation)
     sets = columns.each_set(ablation)
     several = ablation.runs["test_set"].nunique() > 1
-    turns = ablation.results["symmetries"].str.contains("rotation|flip", na=False).any()
+    symmetric = ablation.results["symmetries"].str.contains("rotation|flip", na=False).any()
     return [
         columns.labels(ablation),
         *columns.declared(ablation),
@@ -65,7 +65,7 @@ def _chosen_columns(ablation: Ablation) -> list[Column]:
         *(
             column
             for column in columns.diagnostics(ablation)
-            if turns or not column.header.startswith(("turn", "flip"))
+            if symmetric or not column.header.startswith(("rotation", "flip"))
         ),
     ]
 

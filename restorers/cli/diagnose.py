@@ -87,10 +87,10 @@ def diagnose(
 
 
 def _rows(result: "Diagnosis") -> list[dict[str, str]]:
-    rows = [
-        (f"{kind} error", f"{getattr(result, f'{kind}_error'):.1e}", f"{error:.1e} of the output")
-        for kind, error in result.errors_of_output.items()
-    ]
+    rows = []
+    for kind, of_output in result.errors_of_output.items():
+        name, error = "rotation" if kind == "turn" else kind, getattr(result, f"{kind}_error")
+        rows.append((f"{name} error", f"{error:.1e}", f"{of_output:.1e} of the output"))
     if result.ntk is not None:
         rows.append(("NTK condition number", f"{result.ntk:.3g}", ""))
     if result.srga is not None:
