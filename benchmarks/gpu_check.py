@@ -42,7 +42,7 @@ def lacking(*packages):
     return f"it needs {' and '.join(missing)}" if missing else None
 
 
-class Plan:
+class Stages:
     """The stages. A rehearsal runs the same commands on the CPU, on a small part of the work."""
 
     def __init__(self, options):
@@ -222,7 +222,7 @@ def main():
     runner = Runner(options.out, partial(save, options.out, options.pack, title))
     if options.rehearse:
         mark.touch()
-    stages = Plan(options).stages()
+    stages = Stages(options).stages()
     stages = [stage for stage in stages if stage.name in (options.stages or STAGES)]
     try:
         runner.run(stages, 60 * options.minutes, named=bool(options.stages))

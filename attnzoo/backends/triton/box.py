@@ -11,7 +11,7 @@ from .backend import TRITON, why_not_dtype, why_not_gradients, why_not_head
 from .box_backward import bias_gradient, key_gradient, pair_gradient, query_gradient
 from .box_forward import box_forward
 from .runtime import block_size, cdiv, launch, pixel_rows, splits_for
-from .tiles import Plan
+from .tiles import BoxPlan
 
 
 class _Call:
@@ -23,7 +23,7 @@ class _Call:
         batch, height, width, heads, dim = q.shape
         inputs, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
         geometry = (box.window, box.sliding, box.offset, box.dilation)
-        self.plan = plan = Plan(*geometry, heads, dim, block_size(dim), *spacings)
+        self.plan = plan = BoxPlan(*geometry, heads, dim, block_size(dim), *spacings)
         if bias is not None:
             margin = (plan.bias_side - bias.shape[-1]) // 2
             bias = (F.pad(bias.float(), (margin,) * 4) if margin else bias.float()).contiguous()

@@ -23,7 +23,7 @@ from .sums import total_of
 
 
 @dataclass(frozen=True)
-class Plan(Constants):
+class ConvPlan(Constants):
     """Outputs are ordered by their place in the shuffle, so that it moves whole pixels."""
 
     inputs: int
@@ -70,7 +70,7 @@ def _convolve3x3(X, Matrix, Bias, Residual, Y, H, W, pixels, P: tl.constexpr, T:
         tl.store(Y + place, result, valid[:, None] & stored)
 
 
-def _real_part(arranged: Tensor, plan: Plan) -> Tensor:
+def _real_part(arranged: Tensor, plan: ConvPlan) -> Tensor:
     """The real outputs along the first axis, as a view in the parameters' order."""
     by_place = arranged[: plan.outputs].unflatten(0, (plan.shuffle**2, plan.channels))
     return by_place[:, : plan.real_outputs // plan.shuffle**2].transpose(0, 1)
@@ -84,7 +84,7 @@ class _Convolve(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         residual: Tensor | None,
-        plan: Plan,
+        plan: ConvPlan,
         dtype: torch.dtype,
     ) -> Tensor:
         batch, height, width, _ = x.shape
@@ -133,7 +133,9 @@ def _why_not(x: Tensor, conv: Conv, *_: Any) -> str | None:
 @TRITON.kernel("convolve", _why_not, rivals_torch=RIVALS_TORCH, repeatable_gradients=False)
 def _convolve(x: Tensor, conv: Conv, shuffle: int, residual: Tensor | None, exact: bool) -> Tensor:
     outputs = len(conv.weight)
-    plan = Plan(x.shape[-1], outputs, outputs if residual is None else residual.shape[3], shuffle)
+    plan = ConvPlan(
+        x.shape[-1], outputs, outputs if residual is None else residual.shape[3], shuffle
+    )
     dtype = conv.weight.dtype if exact else x.dtype
     dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     return _Convolve.apply(x.contiguous(), conv.weight, conv.bias, dense(residual), plan, dtype)

@@ -29,7 +29,7 @@ from .sums import total_of
 
 
 @dataclass(frozen=True)
-class Plan(Constants):
+class DepthwisePlan(Constants):
     real: int
     size: int
     padded: int
@@ -144,7 +144,7 @@ def _filter_gradient(X, DY, Partial, H, W, rows, strips, P: tl.constexpr):
         tl.store(entry, tl.sum(totals[tap], 0), real)
 
 
-def _strips(x: Tensor, plan: Plan) -> tuple[int, int, tuple[int, ...]]:
+def _strips(x: Tensor, plan: DepthwisePlan) -> tuple[int, int, tuple[int, ...]]:
     """How many strips there are, the programs for them, and the sizes that a kernel takes."""
     batch, height, width, _ = x.shape
     jobs, chunks = batch * cdiv(width, plan.columns), cdiv(plan.outputs, plan.channels)
@@ -154,7 +154,7 @@ def _strips(x: Tensor, plan: Plan) -> tuple[int, int, tuple[int, ...]]:
 
 
 def _run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dgated: Tensor | None, plan: Plan
+    x: Tensor, weight: Tensor, bias: Tensor | None, dgated: Tensor | None, plan: DepthwisePlan
 ) -> Tensor:
     y = x.new_empty(*x.shape[:3], plan.outputs if dgated is None else plan.width)
     _, programs, sizes = _strips(x, plan)
@@ -164,7 +164,9 @@ def _run(
 
 class _Depthwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: DepthwisePlan
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         ctx.plan = plan
         return _run(x, weight, bias, None, plan)
@@ -189,6 +191,6 @@ def _why_not(x: Tensor, conv: Conv, *_: Any) -> str | None:
 
 @TRITON.kernel("depthwise_conv", _why_not, rivals_torch=RIVALS_TORCH)
 def _depthwise_conv(x: Tensor, conv: Conv, padding: Padding, gated: bool) -> Tensor:
-    plan = Plan(len(conv.weight), *padding, x.shape[-1], gated)
+    plan = DepthwisePlan(len(conv.weight), *padding, x.shape[-1], gated)
     x, weight = x.to(compute_dtype(x)).contiguous(), conv.weight.contiguous()
     return _Depthwise.apply(x, weight, conv.bias, plan)

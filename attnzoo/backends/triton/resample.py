@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..eager import first_order
 from .backend import TRITON, why_not_kernel
-from .resample_kernels import Plan, predict_taps, sample, source_gradient
+from .resample_kernels import ResamplePlan, predict_taps, sample, source_gradient
 from .runtime import cdiv, launch, pixel_pair
 from .sums import total_of
 
@@ -22,7 +22,9 @@ class _Resample(torch.autograd.Function):
         batch, height, width, heads, size = k.shape
         k, v, spacing = pixel_pair(k, v)
         dim, pixels = len(k_weight), batch * height * width
-        plan = Plan(dim, dim // heads, size, heads * size, spacing, k_weight.shape[-1], radius)
+        plan = ResamplePlan(
+            dim, dim // heads, size, heads * size, spacing, k_weight.shape[-1], radius
+        )
         weights = (k_weight.contiguous(), v_weight.contiguous())
         taps = k.new_empty(2, 2, plan.area, pixels, dtype=torch.float32)
         offsets, outputs = (

@@ -20,7 +20,7 @@ from .runtime import (
 
 
 @dataclass(frozen=True)
-class Plan(Constants):
+class ResamplePlan(Constants):
     dim: int
     head_dim: int
     padded_head: int

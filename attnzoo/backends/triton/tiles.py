@@ -17,7 +17,7 @@ NO_PEAK = tl.constexpr(-1e20)  # above any masked logit, so a fully masked tile 
 
 
 @dataclass(frozen=True)
-class Plan(Constants):
+class BoxPlan(Constants):
     """All that a kernel is compiled for. The map's size is no part of it."""
 
     window: int
