@@ -91,7 +91,7 @@ def test_results_are_packed_into_two_files_without_weights(tmp_path):
 def test_stages_are_under_nine_minutes_and_a_missing_dataset_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNZOO_DATA", str(tmp_path))
     options = SimpleNamespace(out=tmp_path, rehearse=True, data=["DIV2K"], test_data=None)
-    stages = gpu_check.Plan(options).stages()
+    stages = gpu_check.Stages(options).stages()
     assert tuple(stage.name for stage in stages) == gpu_check.STAGES
     assert max(stage.seconds for stage in stages) + Runner(tmp_path).grace < 9 * 60
     assert "DIV2K is not in the data root" in stages[-1].why_not()

@@ -24,7 +24,7 @@ time_every_kernel = False
 """Set by `doctor --check`, in a process of its own."""
 
 store_for = cache(Store)
-_verdicts: dict[Variant, Verdict] = {}
+_verdicts: dict[Variant, Verdict | str] = {}
 _warned: set[str] = set()
 
 
@@ -62,7 +62,7 @@ def reject(variant: Variant, error: Exception, forced: bool) -> None:
 
 
 def _stored_or_checked(variant: Variant) -> Verdict | str:
-    """The verdict, or why there can be none just now."""
+    """The verdict, or why there can be none."""
     store, checks = store_for(variant.backend, variant.device), BACKENDS[variant.backend].checks
     compiled = variant if checks and checks.compiles_sizes else mapped(without_sizes, variant)
     key = digest(repr(compiled._replace(device=torch.device(variant.device.type))))
@@ -73,8 +73,7 @@ def _stored_or_checked(variant: Variant) -> Verdict | str:
         _synchronize(variant.device)  # an earlier fault on the device is not this kernel's
         with _not_a_crash_if_stopped(store):
             verdict = _in_new_thread(partial(_check, variant, store, key))
-    if isinstance(verdict, Verdict):
-        _verdicts[variant] = verdict
+    _verdicts[variant] = verdict
     return verdict
 
 
@@ -88,7 +87,10 @@ def _in_new_thread(call: Callable[[], Verdict | str]) -> Verdict | str:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run).start()  # an executor refuses once the main thread has ended
+    try:
+        threading.Thread(target=run).start()  # an executor refuses once the main thread has ended
+    except RuntimeError as error:  # as any thread does then, before Python 3.12.3
+        return f"its kernel can't be checked: {error}"
     return outcome.result()
 
 
