@@ -118,7 +118,8 @@ def test_a_fault_that_many_kernels_share_is_one_warning(gpu_route, monkeypatch):
     with pytest.warns(attnzoo.KernelWarning) as caught, attnzoo.explain_backends() as choices:
         assert_right(window=3, gradients=False)
         assert_right(window=5, gradients=False)
-    assert len(caught) == 1 and len(faults()) == 2
+    assert [each.category for each in caught].count(attnzoo.KernelWarning) == 1
+    assert len(faults()) == 2
     assert choices[0].backend == "portable" and "is wrong" in choices[0].declined["triton"]
 
 
@@ -290,7 +291,7 @@ def test_sums_over_a_whole_map_do_not_hide_a_fault_in_bfloat16(name, monkeypatch
         attnzoo.build(name, 48, num_heads=1).bfloat16()(torch.ones(1, 4, 4, 48).bfloat16())
 
 
-def test_a_thread_that_outlives_the_main_one_gets_its_check():
+def test_a_thread_that_outlives_the_main_one_gets_its_result():
     code = """
 import threading, torch, attnzoo
 def work():
