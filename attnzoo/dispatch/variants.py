@@ -57,12 +57,36 @@ def _briefly(x: Any) -> str:
     return f"{name}({', '.join(_briefly(item) for item in x if item is not float)})"
 
 
+_recent: dict[tuple[Any, ...], Variant] = {}
+
+
 def variant_of(backend: str, op: Operator, args: tuple[Any, ...]) -> Variant:
     device, gradients = args[0].device, torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled(device.type)
-    arguments = [_described(x, op.maps[index], gradients) for index, x in enumerate(args)]
     dtype = torch.get_autocast_dtype(device.type) if autocast else None
-    return Variant(backend, op.name, device, dtype, gradients, tuple(arguments))
+    call = backend, op.name, device, dtype, gradients
+    # A model repeats its calls, and describing one takes as long as launching a small kernel.
+    plain = not torch.compiler.is_compiling() and type(args[0]) is Tensor
+    key = (call, _layouts(args)) if plain else None
+    if key is not None and (known := _recent.get(key)):
+        return known
+    arguments = [_described(x, op.maps[index], gradients) for index, x in enumerate(args)]
+    variant = Variant(*call, tuple(arguments))
+    if key is not None:
+        if len(_recent) > 4096:
+            _recent.clear()
+        _recent[key] = variant
+    return variant
+
+
+def _layouts(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    found: list[Any] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            found.append((x.shape, x.stride(), x.storage_offset(), x.dtype, x.requires_grad))
+        else:
+            found.append(_layouts(x) if isinstance(x, tuple) else x)
+    return tuple(found)
 
 
 def _described(x: Any, is_map: bool, gradients: bool) -> Any:

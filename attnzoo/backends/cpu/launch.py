@@ -117,25 +117,28 @@ def sum_in_order(parts: Tensor, columns: int) -> Tensor:
     return torch.from_numpy(np.einsum("i...->...", parts.numpy())[..., :columns]).contiguous()
 
 
-def _flatten(value: Any, words: list[int], scratch: dict[int, int]) -> Any:
-    """Appends a value's 64-bit words, notes the bytes of each scratch, and returns its layout."""
-    if isinstance(value, int):
-        words.append(value)
-        return int
-    if isinstance(value, Tensor):
-        words.append(value.data_ptr())
-        return value.dtype
-    if value is None:
-        words.append(0)
-        return torch.float32
-    if isinstance(value, float):
-        words.extend(struct.unpack("q", struct.pack("d", value)))
-        return float
-    if isinstance(value, Scratch):
-        scratch[len(words)] = max(whole_vectors(value.size), LANES) * value.dtype.itemsize
-        words.append(0)
-        return value.dtype
-    return type(value), *[_flatten(item, words, scratch) for item in value]
+def _flatten(values: tuple[Any, ...], words: list[int], scratch: dict[int, int]) -> tuple[Any, ...]:
+    """Appends a tuple's 64-bit words, notes the bytes of each scratch, and returns its layout."""
+    layout: list[Any] = [type(values)]
+    for value in values:
+        kind: Any
+        if isinstance(value, int):
+            kind, word = int, value
+        elif isinstance(value, Scratch):
+            scratch[len(words)] = max(whole_vectors(value.size), LANES) * value.dtype.itemsize
+            kind, word = value.dtype, 0
+        elif isinstance(value, tuple):
+            layout.append(_flatten(value, words, scratch))
+            continue
+        elif value is None:
+            kind, word = torch.float32, 0
+        elif isinstance(value, float):
+            kind, word = float, struct.unpack("q", struct.pack("d", value))[0]
+        else:
+            kind, word = value.dtype, value.data_ptr()
+        layout.append(kind)
+        words.append(word)
+    return tuple(layout)
 
 
 def _numba_type(layout: Any) -> types.Type:
