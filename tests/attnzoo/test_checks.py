@@ -16,7 +16,6 @@ import torch
 
 import attnzoo
 from attnzoo.dispatch import BACKENDS, Kernel, settings, store, trial, verdicts
-from attnzoo.dispatch.registry import OPERATORS
 from attnzoo.ops import average_pool, sliding_attention
 from tests.restorers.launching import Child
 
@@ -274,21 +273,20 @@ def test_a_kernel_whose_compiler_was_interrupted_serves_the_next_process(monkeyp
     assert faults() == []
 
 
-def blind_to_keys(name):
-    """Stands for a kernel in bfloat16 that reads every key as zero."""
-    definition = OPERATORS[name].definition
-    return Kernel(attnzoo.use_backend("portable")(lambda q, k, *x: definition(q, 0 * k, *x)))
-
-
-@pytest.mark.parametrize("name", ["downsampled", "channel"])
 @torch.no_grad()
-def test_sums_over_a_whole_map_do_not_hide_a_fault_in_bfloat16(name, monkeypatch):
+def test_averages_over_a_large_map_do_not_hide_a_fault_in_bfloat16(monkeypatch):
+    @attnzoo.use_backend("portable")
+    def blind_to_pooled_keys(q, k, v, bias, box, scale, grid, alpha):
+        local = sliding_attention(q, k, v, box.window, bias=bias, scale=scale)
+        values = average_pool(v, grid)
+        return attnzoo.ops.pooled_attention(q, 0 * values, values, scale, local, alpha)
+
     attnzoo.backend_status(CPU)
-    cpu, operator = BACKENDS["cpu"], f"{name}_attention"
-    monkeypatch.setitem(cpu.kernels, operator, blind_to_keys(operator))
+    cpu = BACKENDS["cpu"]
+    monkeypatch.setitem(cpu.kernels, "tea_attention", Kernel(blind_to_pooled_keys))
     monkeypatch.setattr(cpu, "checks", cpu.checks._replace(input_size=lambda _: (2, 37, 53)))
-    with pytest.warns(attnzoo.KernelWarning, match=f"{operator}.*is wrong"):
-        attnzoo.build(name, 48, num_heads=1).bfloat16()(torch.ones(1, 4, 4, 48).bfloat16())
+    with pytest.warns(attnzoo.KernelWarning, match="tea_attention.*is wrong"):
+        attnzoo.build("tea", 32, window_size=7).bfloat16()(torch.ones(1, 4, 4, 32).bfloat16())
 
 
 def test_a_thread_that_outlives_the_main_one_gets_its_result():

@@ -75,8 +75,12 @@ def predict_taps(K, V, KWeight, VWeight, Taps, pixels, P: tl.constexpr, BLOCK: t
     taps = tl.zeros([BLOCK, 2 * P.taps], tl.float32)
     for first in range(0, P.width, P.chunk):
         x = load_rows(X + start * P.spacing, lane * P.spacing, valid, first, P.width, P.chunk)
-        taps = dot(x, _tap_weights(Weight, first, P).to(x.dtype), taps)
+        entry, counts, _ = _tap_layout(first, P)
+        taps = dot(x, tl.load(Weight + entry, counts, other=0.0).to(x.dtype), taps)
+    # The gain comes last, in float32, so that the weights are rounded as any layer's are.
     column = tl.arange(0, 2 * P.taps)[None, :]
+    channels = tl.where(column < P.taps, P.dim // 2, P.dim - P.dim // 2)
+    taps *= tl.rsqrt(tl.maximum(channels, 1).to(tl.float32))
     plane = ((part * 2 + column // P.taps) * P.area + column % P.taps).to(tl.int64)
     inside = valid[:, None] & (column % P.taps < P.area)
     tl.store(Taps + plane * pixels + start + lane[:, None], taps, inside)
