@@ -74,7 +74,9 @@ def test_eager_and_compiled_under_autocast(name, options, device):
         for call in (block, compiled):
             assert error(block, torch.autocast(device.type, HALF)(call), x) < 1e-2
     backends = {choice.backend for choice in choices}
-    assert "triton" in backends and "cpu" not in backends
+    # On a GPU, torch's products may be faster, and some blocks have no other kernel of ours.
+    outrun = any("faster here" in choice.declined.get("triton", "") for choice in choices)
+    assert ("triton" in backends or outrun) and "cpu" not in backends
 
 
 @pytest.mark.parametrize("name", attnzoo.names())
