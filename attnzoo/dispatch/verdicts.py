@@ -152,9 +152,10 @@ def _synchronize(device: torch.device) -> None:
 
 
 def _raised(error: Exception) -> str:
-    # A compiler's message ends with the cause.
-    last_line = str(error).strip().rpartition("\n")[2]
-    return f"raised {type(error).__name__}: {last_line[:200]}"
+    # Numba's message begins with the cause, and Triton's ends with it.
+    text = " ".join(str(error).split())
+    text = text if len(text) < 300 else f"{text[:180]} … {text[-120:]}"
+    return f"raised {type(error).__name__}: {text}"
 
 
 def _stores(device: torch.device) -> dict[str, Store]:

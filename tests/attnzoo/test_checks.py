@@ -85,7 +85,7 @@ FAULTS = {
     "a wrong gradient": (lambda y: y.detach() + 1.01 * (y - y.detach()), "is wrong"),
     "NaN": (lambda y: y * torch.nan, "is wrong"),
     "a race": (racing(), "two different results"),
-    "a compile error": (compile_error, "raised NameError: 'tl.dott' is not defined"),
+    "a compile error": (compile_error, "raised NameError: at 12:4: 'tl.dott' is not defined"),
 }
 
 
