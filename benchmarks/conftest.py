@@ -7,8 +7,9 @@ import torch
 
 import attnzoo
 from attnzoo.backends.external import many_shapes
-from restorers.acceleration import EAGER_CALLS
-from restorers.devices import device_name, peak_memory, synchronize
+from attnzoo.devices import synchronize
+from restorers.cuda_graphs import EAGER_CALLS
+from restorers.devices import device_name, peak_memory
 
 from . import timing
 from .cases import DEVICE, ON_GPU

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from attnzoo.dispatch import forced_backend
 from attnzoo.fusion import has_hooks
-from restorers.cuda_graphs import EAGER_CALLS as EAGER_CALLS
 from restorers.cuda_graphs import Graphed, GraphStatus
 
 Model = TypeVar("Model", bound=nn.Module)

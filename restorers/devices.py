@@ -99,11 +99,6 @@ def versions() -> dict[str, str]:
     return {"attnzoo": installed, "torch": torch.__version__, "python": platform.python_version()}
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """No autocast, TF32 or bfloat16 products, so that a score does not depend on the hardware."""

@@ -22,6 +22,10 @@ def why_not_eager(*tensors: Tensor | None) -> str | None:
     return None
 
 
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Refuses `create_graph`, where torch's `once_differentiable` may silently drop terms."""
 

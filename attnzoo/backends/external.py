@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..fusion.padding import Padding
+from .eager import needs_gradient
 
 MAX_HEAD_DIM = 256
 MAX_UNFUSED_LOGITS = 2**28
@@ -14,10 +15,6 @@ MAX_UNFUSED_LOGITS = 2**28
 
 def power_of_two_heads(size: int, least: int) -> Padding:
     return Padding(size, max(least, 1 << (size - 1).bit_length()))
-
-
-def needs_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def why_not_inputs(q: Tensor) -> str | None:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..dispatch import register_backend
 from ..ops.box import Box
+from .eager import needs_gradient
 from .external import (
     many_shapes,
-    needs_gradient,
     power_of_two_heads,
     why_not_inputs,
     why_not_on_cpu,

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
-from ..memory import is_out_of_memory
+from ..devices import is_out_of_memory
 from . import registry, verdicts
 from .registry import BACKENDS, OPERATORS, Function, Operator, Role, transformed
 from .settings import Choice, backends_for, current, keep_for_recomputation

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import torch
 
-from ..memory import is_out_of_memory
+from ..devices import is_out_of_memory, synchronize
 from .registry import BACKENDS, why_unavailable
 from .settings import backends_for, use_backend
 from .store import Store, digest
@@ -70,7 +70,7 @@ def _stored_or_checked(variant: Variant) -> Verdict | str:
     if verdict is None:
         if _capturing(variant.device):
             return "its kernel is unchecked, and can't be checked while a CUDA graph is captured"
-        _synchronize(variant.device)  # an earlier fault on the device is not this kernel's
+        synchronize(variant.device)  # an earlier fault on the device is not this kernel's
         with _not_a_crash_if_stopped(store):
             verdict = _in_new_thread(partial(_check, variant, store, key))
     _verdicts[variant] = verdict
@@ -135,7 +135,7 @@ def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
             if is_out_of_memory(error):
                 store.end()
                 raise
-            _synchronize(variant.device)  # after a bad address it raises, and the attempt stays
+            synchronize(variant.device)  # after a bad address it raises, and the attempt stays
             verdict = Verdict(str(variant), _raised(error), final=False)
         store.put(key, verdict)
         store.end()
@@ -144,11 +144,6 @@ def _check(variant: Variant, store: Store, key: str) -> Verdict | str:
 
 def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def _raised(error: Exception) -> str:

@@ -75,7 +75,7 @@ def _cause(error: Exception) -> str | None:
     """What to tell the user, or None if the fault looks like ours."""
     if hasattr(error, "format_message"):  # the parser's errors
         return error.format_message()
-    from attnzoo.memory import is_out_of_memory
+    from attnzoo.devices import is_out_of_memory
     from restorers.user_blocks import failure_in_user_code
 
     if is_out_of_memory(error):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo.counting import evaluating
-from attnzoo.memory import is_out_of_memory
+from attnzoo.devices import is_out_of_memory
 from attnzoo.symmetry import relative_error
 from restorers.devices import Device, pick_device, true_float32
 from restorers.models.opening import open_model

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 import attnzoo
+from attnzoo.devices import synchronize
 from restorers import acceleration
-from restorers.devices import device_name, peak_memory, synchronize
+from restorers.cuda_graphs import EAGER_CALLS
+from restorers.devices import device_name, peak_memory
 from restorers.models.opening import ModelDescriptor
 
 _LEAST_CALLS = 3
@@ -54,7 +56,7 @@ def _cost(module: Any, shape: tuple[int, ...], size: tuple[int, int], device: to
         peak = peak_memory(lambda: module(x), device)
     acceleration.optimize(module)
     if device.type == "cuda":
-        for _ in range(acceleration.EAGER_CALLS + 1):  # until its graph is captured
+        for _ in range(EAGER_CALLS + 1):  # until its graph is captured
             module(x)
     cost = Cost(
         params=params,

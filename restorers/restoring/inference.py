@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnzoo.memory import is_out_of_memory
+from attnzoo.devices import is_out_of_memory
 from restorers.acceleration import unoptimized
 from restorers.data.images import as_floats
 from restorers.devices import free_memory, peak_memory, true_float32

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from attnzoo.memory import is_out_of_memory
+from attnzoo.devices import is_out_of_memory
 from restorers.acceleration import optimize, release
 from restorers.configs.fields import Names, Source
 from restorers.data.images import Photo, read_photo

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # From the bottom up: a part imports only from the lines above its own.
 LAYERS = [
-    "attnzoo.suggest attnzoo.seeding attnzoo.memory attnzoo.folders",
+    "attnzoo.suggest attnzoo.seeding attnzoo.devices attnzoo.folders",
     "attnzoo.dispatch attnzoo.registry",
     "attnzoo.ops",
     "attnzoo.counting attnzoo.symmetry",

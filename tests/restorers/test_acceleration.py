@@ -10,7 +10,7 @@ from torch import nn
 import attnzoo
 import restorers
 from restorers import acceleration
-from restorers.cuda_graphs import Graphed
+from restorers.cuda_graphs import EAGER_CALLS, Graphed
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 
@@ -26,7 +26,7 @@ def small(device, preset="swinir", **options):
 
 @torch.no_grad()
 def settled(net, image):
-    return [net(image) for _ in range(acceleration.EAGER_CALLS + 2)][-1]
+    return [net(image) for _ in range(EAGER_CALLS + 2)][-1]
 
 
 def test_weights_and_copies_are_unaffected(device):

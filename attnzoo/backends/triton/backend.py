@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...dispatch import Checks, register_backend
 from ...ops.precision import HALF, compute_dtype
-from ..eager import why_not_eager
+from ..eager import needs_gradient, why_not_eager
 
 INTERPRETING = triton.knobs.runtime.interpret
 RIVALS_TORCH = not INTERPRETING  # the interpreter is there to run the kernels, not to be fast
@@ -99,10 +99,7 @@ def why_not_head(q: Tensor, most: int = WIDEST_HEAD) -> str | None:
 
 def why_not_gradients(q: Tensor, *others: Tensor | None, cost: int = 1) -> str | None:
     """In float32, a backward pass needs up to 1.5 KB of shared memory a channel, times `cost`."""
-    wanted = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (q, *others)
-    )
-    if not wanted or q.dtype in HALF:
+    if not needs_gradient(q, *others) or q.dtype in HALF:
         return None
     reason = why_not_head(q, (128 if hardware(q.device).roomy else 64) // cost)
     return reason and f"with gradients in float32, {reason}"

@@ -1,4 +1,4 @@
-"""Tells a lack of memory from other errors. On a CPU, torch has no class for it."""
+"""What torch offers for a GPU alone: waiting for it, and a class for its lack of memory."""
 
 import torch
 
@@ -10,3 +10,8 @@ _GPU_MESSAGES = "out of memory", "ALLOC_FAILED"
 def is_out_of_memory(error: BaseException) -> bool:
     kinds = torch.OutOfMemoryError | MemoryError
     return isinstance(error, kinds) or any(x in str(error) for x in (*_MESSAGES, *_GPU_MESSAGES))
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
