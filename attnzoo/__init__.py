@@ -5,8 +5,8 @@ from .blocks import Attention, QKVAttention
 from .counting import macs
 from .dispatch import backend_status, explain_backends, record_backends, use_backend
 from .dispatch.verdicts import KernelWarning
+from .hosts import Adapter, HostAttention, SwapReport, swap
 from .registry import BlockInfo, build, build_at, info, names, register, spec
-from .swap import Adapter, HostAttention, SwapReport, swap
 
 __all__ = [
     "Adapter",

@@ -15,7 +15,7 @@ from ..registry import BUILT_IN, build_at, info, spec
 from ..suggest import unknown
 from .adapter import Adapter
 from .carry import carry
-from .hosts import ADAPTERS
+from .families import ADAPTERS
 from .report import LayerReport, SwapReport
 
 Choice = str | Iterable[str] | Callable[[str], bool] | None
