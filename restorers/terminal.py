@@ -1,8 +1,6 @@
 """Results go to standard output; notes and progress bars to standard error."""
 
 import json
-import math
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -69,17 +67,9 @@ def print_table(rows: Sequence[dict[str, str]], left: Iterable[str] = ()) -> Non
 
 
 def print_json(value: Any) -> None:
-    json.dump(_finite(value), sys.stdout, indent=2, default=str)
-    print()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """JSON has no NaN or infinity, so they become null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))
 
 
 def short_count(count: float) -> str:
