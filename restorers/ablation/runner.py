@@ -129,7 +129,7 @@ def _train_and_measure(
         reused = " (trained earlier)" if run.finished else ""
         first = run.config.seed == study.seeds[0]
         try:
-            fit(run, evaluator.data, group.device, bars)
+            fit(run, evaluator.data, ProcessGroup(group.device), bars)  # this process alone
             found = evaluator.trained(
                 run, with_crops=first, with_diagnostics=first and study.diagnostics
             )

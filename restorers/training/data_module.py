@@ -25,10 +25,12 @@ class DataModule:
     validation: dict[str, list[Case]]
     test: dict[str, list[Case]]
 
+    def stage(self, step: int) -> Patches:
+        return self.stages[max(start for start in self.stages if start <= step)]
+
     def batch(self, seed: int, step: int, samples: slice = slice(None)) -> Batch:
         """Only `samples` of the step's batch are made."""
-        stage = self.stages[max(start for start in self.stages if start <= step)]
-        return stage.batch(seed, step, samples)
+        return self.stage(step).batch(seed, step, samples)
 
     @property
     def baseline(self) -> nn.Module:

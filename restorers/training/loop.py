@@ -12,33 +12,26 @@ from rich.progress import Progress
 from restorers.data.patches import Batch, prefetch
 from restorers.evaluation.scoring import score
 from restorers.files import exclusive
+from restorers.models.checkpoint import LATEST
 from restorers.terminal import note, report_progress
 from restorers.training import generators, tensorboard
 from restorers.training.data_module import DataModule
 from restorers.training.process_group import ProcessGroup
 from restorers.training.run import Run
-from restorers.training.schedule import batch_size, ema_decay, learning_rate
+from restorers.training.schedule import ema_decay, learning_rate
 from restorers.training.signals import deferred_signals
 from restorers.training.step import TrainingStep
 from restorers.training.store import Store, last_checkpoint, tidy
 
 
-def fit(
-    run: Run,
-    data: DataModule,
-    device: torch.device,
-    bars: Progress,
-    group: ProcessGroup | None = None,
-) -> None:
+def fit(run: Run, data: DataModule, group: ProcessGroup, bars: Progress) -> None:
     """Bring a run to its last step, from wherever it stands.
 
     Args:
         run, data: The run, and its images.
-        device: Where it trains, if there is no `group`.
+        group: The processes that share each batch, and this one's device.
         bars: Where progress is shown.
-        group: The processes that share each batch.
     """
-    group = group or ProcessGroup(device)
     with ExitStack() as held:
 
         def take_folder() -> bool:
@@ -51,7 +44,7 @@ def fit(
             return not run.finished
 
         if group.on_main(take_folder):
-            with generators.forked(device):
+            with generators.forked(group.device):
                 loop = _Loop(run, data, group)
                 held.callback(loop.step.release)
                 held.callback(loop.store.close)
@@ -113,11 +106,11 @@ class _Loop:
         bars.remove_task(task)
 
     def _batch(self, step: int) -> Batch:
-        samples = self.group.share(batch_size(self.config, step))
+        samples = self.group.share(self.data.stage(step).batch_size)
         return self.data.batch(self.config.seed, step, samples)
 
     def _train(self, step: int, batch: Batch) -> None:
-        config, share = self.config, len(batch[0]) / batch_size(self.config, step)
+        config, share = self.config, len(batch[0]) / self.data.stage(step).batch_size
         loss = self.step(*batch, learning_rate(config, step), ema_decay(config, step), share)
         self.loss_sum += loss
         self.summed_steps += 1
@@ -174,7 +167,7 @@ class _Loop:
     def _save_checkpoint(self) -> None:
         by_rank = self.group.all_gather(generators.states(self.device, self.group.rank))
         tensors = self.step.state_dict() | {n: x for each in by_rank for n, x in each.items()}
-        self.group.on_main(lambda: self.store.save_checkpoint(self._ema_model(), tensors))
+        self.group.on_main(lambda: self.store.save(self._ema_model(), LATEST, tensors))
         self.saved_step, self.saved_at = self.position.step, time.monotonic()
 
     def _log(self, loss: float) -> dict[str, Any]:

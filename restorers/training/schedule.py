@@ -19,8 +19,3 @@ def learning_rate(config: Training, step: int) -> float:
 def ema_decay(config: Training, step: int) -> float:
     """Lower at first, or a short run's EMA would still be mostly its random start."""
     return min(config.ema, step / (step + 10))
-
-
-def batch_size(config: Training, step: int) -> int:
-    """Over all processes and passes."""
-    return [stage for stage in config.all_stages if stage.start <= step][-1].batch_size

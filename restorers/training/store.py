@@ -93,16 +93,13 @@ class Store:
     def save_if_best(self, net: nn.Module, sets: str, psnr: float) -> None:
         if psnr > self.position.best_psnr.get(sets, -math.inf):
             self.position.best_psnr = {sets: psnr}
-            self._save(net, BEST)
-
-    def save_checkpoint(self, net: nn.Module, tensors: dict[str, Tensor]) -> None:
-        self._save(net, LATEST, tensors)
+            self.save(net, BEST)
 
     def save_final(self, net: nn.Module) -> None:
-        self._save(net, FINAL)
+        self.save(net, FINAL)
         tidy(self.run)
 
-    def _save(self, net: nn.Module, name: str, tensors: dict[str, Tensor] | None = None) -> None:
+    def save(self, net: nn.Module, name: str, tensors: dict[str, Tensor] | None = None) -> None:
         self._check_owner()
         save(net, self.folder / name, training=asdict(self.position), training_tensors=tensors)
 

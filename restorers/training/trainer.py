@@ -99,7 +99,7 @@ def _train(run: Run, redo: Sequence[str], group: ProcessGroup) -> Trained:
     if run.finished:
         note(f"{run}: already trained")
     with progress_bars() as bars:
-        fit(run, data, group.device, bars, group)
+        fit(run, data, group, bars)
     net = _final_model(run, group).to(group.device)
     scores, baseline = (
         score(model, data.test, group.device, spread=group.map) if data.test else None
