@@ -77,8 +77,9 @@ def gain(summary: pd.DataFrame, test_set: str = "") -> Column:
     return Column("gain", cells, test_set=test_set)
 
 
-def verdict(ablation: Ablation) -> Column:
-    return Column("verdict", list(ablation.results["verdict"]), is_text=True)
+def comparison(ablation: Ablation) -> list[Column]:
+    verdicts = list(ablation.results["verdict"])
+    return [gain(ablation.results), Column("verdict", verdicts, is_text=True)]
 
 
 def each_set(ablation: Ablation) -> dict[Any, pd.DataFrame]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Label, Seed, Sources, listed
@@ -12,18 +12,31 @@ from restorers.training.config import ExperimentConfig, TrainConfig
 _FILES = ("results.csv", "results.html", "results.md", "results.tex", "runs.csv", "sets.csv")
 
 
+def labelled(blocks: Any) -> Any:
+    """A list as rows named after their blocks; `my_file.py:MyBlock` is labelled `MyBlock`."""
+    if not isinstance(blocks, list | tuple):
+        return blocks
+    rows: dict[str, str] = {}
+    for block in blocks:
+        if not isinstance(block, str) or "=" in block.rpartition(":")[2]:
+            raise ValueError(
+                "a row with options needs a label: use --row LABEL=BLOCK:OPTION=VALUE, "
+                "or write `rows` as `label: {name: BLOCK, OPTION: VALUE}`"
+            )
+        label = block.rpartition(":")[2]
+        if label in rows:
+            raise ValueError(f"two rows would be labelled {label!r}: use --row LABEL={block}")
+        rows[label] = block
+    return rows
+
+
 class AblationConfig(ExperimentConfig):
     test_data: Sources = Field(["photos-test"], min_length=1)
     seeds: Annotated[list[Seed], BeforeValidator(listed)] = Field([0, 1, 2], min_length=1)
-    rows: dict[Label, Any] = Field(min_length=1)
+    rows: Annotated[dict[Label, Any], BeforeValidator(labelled)] = Field(min_length=1)
     baseline: str | None = None
     latency_size: PositiveInt = 64
     diagnostics: bool = True
-
-    @field_validator("rows", mode="before")
-    @classmethod
-    def _label_rows(cls, rows: Any) -> Any:
-        return labelled(rows) if isinstance(rows, list | tuple) else rows
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:
@@ -44,19 +57,3 @@ class AblationConfig(ExperimentConfig):
         shared = {key: getattr(self, key) for key in ExperimentConfig.known_keys()}
         model = {**self.model, "attention": self.rows[label] or label}
         return TrainConfig(**{**shared, "model": model, "seed": seed, "label": label})
-
-
-def labelled(blocks: list[Any] | tuple[Any, ...]) -> dict[str, str]:
-    """Rows named after their blocks; `my_file.py:MyBlock` is labelled `MyBlock`."""
-    rows: dict[str, str] = {}
-    for block in blocks:
-        if not isinstance(block, str) or "=" in block.rpartition(":")[2]:
-            raise ValueError(
-                "a row with options needs a label: use --row LABEL=BLOCK:OPTION=VALUE, "
-                "or write `rows` as `label: {name: BLOCK, OPTION: VALUE}`"
-            )
-        label = block.rpartition(":")[2]
-        if label in rows:
-            raise ValueError(f"two rows would be labelled {label!r}: use --row LABEL={block}")
-        rows[label] = block
-    return rows

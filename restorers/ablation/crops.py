@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,10 +43,7 @@ class Crop:
     psnr: float | None = None
 
 
-@dataclass(frozen=True)
-class Comparison:
-    title: str
-    crops: list[Crop]
+Comparisons = Iterable[tuple[str, list[Crop]]]  # each image's title, and its crops
 
 
 def shown_images(datasets: Mapping[str, Sequence[Case]]) -> Iterator[tuple[str, int]]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from attnzoo import info
 from attnzoo.symmetry import SYMMETRIES, declared
-from restorers.ablation.crops import Comparison, Crop, most_detailed, shown_images
+from restorers.ablation.crops import Comparisons, Crop, most_detailed, shown_images
 from restorers.ablation.result_cache import ResultCache
 from restorers.devices import Device
 from restorers.diagnostics import equivariance_errors, srga_scores
@@ -92,7 +92,7 @@ class Evaluator:
             return replace(measured, undiagnosed=" ".join(cause.split()))
         return replace(measured, diagnostics=found)
 
-    def comparisons(self, models: list[Measured]) -> Iterator[Comparison]:
+    def comparisons(self, models: list[Measured]) -> Comparisons:
         """`models` begins with the untrained one, whose crop may be the input over again."""
         for name, index in shown_images(self.data.test):
             pair = self.data.test[name][index].read()
@@ -105,7 +105,7 @@ class Evaluator:
             same = given.png == untrained.png
             first = [replace(given, psnr=untrained.psnr)] if same else [given, untrained]
             truth = Crop("ground truth", square.cut(pair.ground_truth, self.scale))
-            yield Comparison(f"{name}: {pair.name}", [*first, *trained, truth])
+            yield f"{name}: {pair.name}", [*first, *trained, truth]
 
     def _measure(
         self,

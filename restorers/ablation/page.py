@@ -9,7 +9,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from restorers.ablation import columns, curves, plots
-from restorers.ablation.crops import Comparison
+from restorers.ablation.crops import Comparisons
 from restorers.ablation.results import Ablation
 from restorers.ablation.statistics import CONFIDENCE, seed_gains
 from restorers.devices import versions
@@ -23,12 +23,11 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def page(ablation: Ablation, logs: pd.DataFrame, comparisons: list[Comparison]) -> str:
+def page(ablation: Ablation, logs: pd.DataFrame, comparisons: Comparisons) -> str:
     """`logs` has the lines of every run's log, with `attention` and `seed`."""
     results, study, sets = ablation.results, ablation.study, columns.each_set(ablation)
     colours = plots.palette(list(study.rows))
     labels, scores = columns.labels(ablation), columns.scores(results)
-    comparison = [columns.gain(results), columns.verdict(ablation)]
     by_set = [
         column
         for name, summary in sets.items()
@@ -50,13 +49,11 @@ def page(ablation: Ablation, logs: pd.DataFrame, comparisons: list[Comparison]) 
         confidence=f"{CONFIDENCE:.0%}",
         colours=colours,
         test_sets=list(sets),
-        main=[labels, *comparison, *scores, *columns.costs(ablation)],
+        main=[labels, *columns.comparison(ablation), *scores, *columns.costs(ablation)],
         by_set=[labels, *by_set],
         properties=[labels, *columns.diagnostics(ablation), *columns.declared(ablation)],
-        figures={
-            section: {title: _embedded(figure) for title, figure in titled.items()}
-            for section, titled in figures.items()
-        },
+        figures=figures,
+        embedded=_embedded,
         config=yaml.safe_dump(study.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
         versions=versions(),
     )

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from restorers.ablation.crops import Comparison
+from restorers.ablation.crops import Comparisons
 from restorers.ablation.latex import latex
 from restorers.ablation.page import page
 from restorers.ablation.results import Ablation
@@ -11,7 +11,7 @@ from restorers.files import write_atomically
 from restorers.spreadsheets import write_csv
 
 
-def write_report(ablation: Ablation, logs: pd.DataFrame, comparisons: list[Comparison]) -> None:
+def write_report(ablation: Ablation, logs: pd.DataFrame, comparisons: Comparisons) -> None:
     folder = ablation.folder
     write_csv(folder / "results.csv", ablation.results)
     write_csv(folder / "runs.csv", ablation.runs)

@@ -81,7 +81,7 @@ def _with_rows(
         if not (isinstance(blocks, Sequence) and all(isinstance(block, str) for block in blocks)):
             raise ValueError(f"attention takes the names of blocks, as a,b,c, not {attention!r}")
         rows = [block.strip() for block in blocks if block.strip()]
-    rows = labelled(rows) if isinstance(rows, list | tuple) else rows
+    rows = labelled(rows)
     if not isinstance(rows, Mapping):
         raise ValueError("config key rows: write one `label: block` line for each row")
     rows = {**rows, **extra_rows}

@@ -17,7 +17,7 @@ def terminal_tables(ablation: Ablation) -> Iterator[list[Column]]:
     """Each starts with the labels, and fits in `TERMINAL_WIDTH` if any column beside them can."""
     psnr, ssim, *other_scores = columns.scores(ablation.results)
     labels, costs = columns.labels(ablation), columns.costs(ablation)
-    quality = [psnr, ssim, *_comparison(ablation)]
+    quality = [psnr, ssim, *columns.comparison(ablation)]
     fits = _width([labels, *costs, *quality]) <= TERMINAL_WIDTH
     groups = [costs + quality] if fits else [quality, costs]
     groups += [other_scores + _psnr_by_set(ablation), _properties(ablation)]
@@ -41,13 +41,10 @@ def as_records(table: list[Column]) -> list[dict[str, str]]:
 
 def markdown(ablation: Ablation) -> str:
     labels, scores = columns.labels(ablation), columns.scores(ablation.results)
-    main = [*columns.costs(ablation), *_psnr_by_set(ablation), *scores, *_comparison(ablation)]
+    gains = columns.comparison(ablation)
+    main = [*columns.costs(ablation), *_psnr_by_set(ablation), *scores, *gains]
     tables = [_markdown_table([labels, *group]) for group in (main, _properties(ablation))]
     return "\n\n".join([*tables, *map(_escaped, [ablation.finding, *ablation.notes])]) + "\n"
-
-
-def _comparison(ablation: Ablation) -> list[Column]:
-    return [columns.gain(ablation.results), columns.verdict(ablation)]
 
 
 def _properties(ablation: Ablation) -> list[Column]:

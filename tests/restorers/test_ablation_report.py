@@ -20,7 +20,7 @@ from scipy import stats
 from restorers.ablation import curves, plots
 from restorers.ablation.captions import Conditions
 from restorers.ablation.config import AblationConfig
-from restorers.ablation.crops import Comparison, Crop, Square, most_detailed
+from restorers.ablation.crops import Crop, Square, most_detailed
 from restorers.ablation.latex import escaped, latex
 from restorers.ablation.report import write_report
 from restorers.ablation.results import summarise
@@ -67,7 +67,7 @@ def made_up(folder, scores=SCORES, sets=("Set5", MARKUP)):
         for step in range(10, 101, 10)
     ]
     png = Square(0, 0, 4).cut(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
-    crops = [Comparison(MARKUP, [Crop(label, png, 30.0) for label in scores])]
+    crops = [(MARKUP, [Crop(label, png, 30.0) for label in scores])]
     return ablation, pd.DataFrame(logs), crops
 
 
