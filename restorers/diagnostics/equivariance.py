@@ -42,8 +42,9 @@ def equivariance_errors(
         size: The input's width.
         degrade: Makes the input from the photo. By default bicubic shrinking.
     """
+    check_size(size)
     probe = probed(model)
-    photo = _photo(probe, size, degrade)
+    (photo,) = photos(probe.channels, probe.scale, degrade, count=1)
     whole = _Comparison(probe, crop(photo, 2 * size // 3, size))
     return {
         "shift": _on_flat_ground(probe, photo, size).mean(DIAGONAL),
@@ -69,7 +70,8 @@ def shift_errors(
     """
     check_size(size, most)
     probe, steps = probed(model), range(most + 1)
-    comparison = _on_flat_ground(probe, _photo(probe, size, degrade), size)
+    (photo,) = photos(probe.channels, probe.scale, degrade, count=1)
+    comparison = _on_flat_ground(probe, photo, size)
     moves = [Transform((down, right)) for down in steps for right in steps]
     errors = [comparison.mean([move]).of_change for move in track(moves)]
     return np.reshape(errors, (most + 1, most + 1))
@@ -80,11 +82,6 @@ def check_size(size: int, most: int = 1) -> None:
         raise ValueError(f"the size must be at least 24 pixels, not {size}")
     if not 1 <= most <= size // 3:
         raise ValueError(f"at a size of {size}, shifts must be from 1 to {size // 3}, not {most}")
-
-
-def _photo(probe: Probe, size: int, degrade: Degradation | None) -> Tensor:
-    check_size(size)
-    return photos(probe.channels, probe.scale, degrade, count=1)[0]
 
 
 def _on_flat_ground(probe: Probe, photo: Tensor, size: int) -> "_Comparison":

@@ -1,8 +1,8 @@
 """The condition number of the neural tangent kernel (Chen et al. 2021)."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from statistics import fmean
 
 import torch
@@ -31,7 +31,10 @@ def ntk_condition(net: nn.Module, inputs: Tensor) -> float:
     if not weights:
         raise ValueError('the NTK needs parameters with "weight" in their name: the model has none')
     rows = weights[0].new_empty(len(inputs), sum(weight.numel() for weight in weights))
-    with measuring(net, rows.device), _unfrozen(weights), torch.enable_grad():
+    with measuring(net, rows.device), torch.enable_grad(), ExitStack() as undo:
+        for frozen in (weight for weight in weights if not weight.requires_grad):
+            frozen.requires_grad_(True)
+            undo.callback(frozen.requires_grad_, False)
         for row, sample in zip(rows, inputs, strict=True):
             total = net(sample[None].to(rows, copy=True)).sum()
             gradients = torch.autograd.grad(total, weights, materialize_grads=True)
@@ -59,15 +62,3 @@ def mean_ntk_condition(probe: Probe, fresh: Fresh | None = None) -> float:
 
 def named_weights(net: nn.Module) -> list[nn.Parameter]:
     return [weight for name, weight in net.named_parameters() if "weight" in name]
-
-
-@contextmanager
-def _unfrozen(weights: list[nn.Parameter]) -> Iterator[None]:
-    frozen = [weight for weight in weights if not weight.requires_grad]
-    try:
-        for weight in frozen:
-            weight.requires_grad_(True)
-        yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(False)

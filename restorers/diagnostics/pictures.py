@@ -22,9 +22,9 @@ ARROWS = 24  # along the longer side
 _MARK = "#00e5ff"
 
 
-def draw_shifts(errors: Mapping[str, np.ndarray], columns: int = 5) -> Figure:
+def draw_shifts(errors: Mapping[str, np.ndarray]) -> Figure:
     """A heat map for each result of `shift_errors`, on one logarithmic scale."""
-    figure, panels = _panels(list(errors), columns)
+    figure, panels = _panels(list(errors), columns=5)
     for axes, each in zip(panels, errors.values(), strict=True):
         heat = axes.imshow(
             each.clip(SMALLEST_ERROR, 1), cmap="magma", norm=LogNorm(SMALLEST_ERROR, 1)
@@ -45,10 +45,10 @@ def draw_shifts(errors: Mapping[str, np.ndarray], columns: int = 5) -> Figure:
 
 
 def draw_dependence(
-    maps: Mapping[str, np.ndarray], image: Tensor, pixel: tuple[int, int], columns: int = 4
+    maps: Mapping[str, np.ndarray], image: Tensor, pixel: tuple[int, int]
 ) -> Figure:
     """Each result of `dependence` over its image. Pixels with no influence at all stay grey."""
-    figure, panels = _panels(list(maps), columns)
+    figure, panels = _panels(list(maps), columns=4)
     for axes, each in zip(panels, maps.values(), strict=True):
         axes.imshow(0.6 + 0.4 * _pixels(image).mean(2), cmap="gray", vmin=0, vmax=1)
         shares = np.ma.masked_where(each == 0, (each / (each.max() or 1)).clip(FAINTEST))

@@ -141,7 +141,9 @@ def diagnose(
             most = shifts or min(16 if block else 8, size // 3)
             track = partial(bars.track, description="shifts")
             heat = equivariance.shift_errors(probe, most, size=size, degrade=degrade, track=track)
-            _draw(result, probe, heat, shown, pixel, folder)
+            result.shift_map = heat.tolist()
+            for name, figure in _figures(result.model, probe, heat, shown, pixel).items():
+                result.pictures.append(pictures.save_picture(figure, folder / f"{name}.png"))
     return result
 
 
@@ -186,21 +188,14 @@ def _shown(image: Source | None, probe: Probe, size: int, degrade: Degradation |
     return samples.crop(photo, min(size, limits[0]), min(size, limits[1]))
 
 
-def _draw(
-    result: Diagnosis,
-    probe: Probe,
-    heat: np.ndarray,
-    image: Tensor,
-    pixel: tuple[int, int],
-    folder: Path,
-) -> None:
-    result.shift_map = heat.tolist()
+def _figures(
+    title: str, probe: Probe, heat: np.ndarray, image: Tensor, pixel: tuple[int, int]
+) -> dict[str, pictures.Figure]:
     gradient = influence.dependence(probe, image, pixel)
     figures = {
-        "shifts": pictures.draw_shifts({result.model: heat}),
-        "dependence": pictures.draw_dependence({result.model: gradient}, image, pixel),
+        "shifts": pictures.draw_shifts({title: heat}),
+        "dependence": pictures.draw_dependence({title: gradient}, image, pixel),
     }
     if offsets := influence.learned_offsets(probe, image):
         figures["offsets"] = pictures.draw_offsets(offsets, image)
-    for name, figure in figures.items():
-        result.pictures.append(pictures.save_picture(figure, folder / f"{name}.png"))
+    return figures
