@@ -51,29 +51,35 @@ def passed_on(context: Context, *kept: str) -> dict[str, Any]:
 
 def settings(assignments: Iterable[str] | None, **flags: Any) -> dict[str, Any]:
     """`--set` assignments, with values read as YAML, then the flags that were given."""
-    from restorers.configs.reading import parse_yaml
-
-    values = {}
-    for assignment in assignments or ():
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not (key and equals):
-            raise ValueError(f"expected KEY=VALUE, but got {assignment!r}")
-        if key in _FLAGS:
-            raise ValueError(f"{key} is no config key: see --help for its flag")
-        values[key] = parse_yaml(text, f"the value of {key}")
+    values = dict(_assigned(assignment, in_config=True) for assignment in assignments or ())
     return values | {key: value for key, value in flags.items() if value is not None}
 
 
 _FLAGS = {"config", "out", "redo", "device", "extra_rows", "size", "backend", "blocks"}
 
 
+def _assigned(assignment: str, in_config: bool = False) -> tuple[str, Any]:
+    from restorers.configs.parsing import parse_yaml
+
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not (key and equals):
+        raise ValueError(f"expected KEY=VALUE, but got {assignment!r}")
+    if key in _FLAGS:
+        raise ValueError(f"{key} is no config key: see --help for its flag")
+    return key, parse_yaml(text, f"the value of {key}", key=key if in_config else "")
+
+
 def block(text: str) -> dict[str, Any]:
     """`window:window_size=16,shift=0` as a mapping. The name may be `my_file.py:MyBlock`."""
-    match = re.fullmatch(r"(.+?)(?::(\w+=.*))?", text.strip())
-    if match is None:
+    name, *options = re.split(r":(?=\w+=)", text.strip(), maxsplit=1)
+    if not name:
         raise ValueError("a block's name is empty")
-    name, options = match.groups()
-    return {"name": name, **settings(re.split(r"[,:]\s*(?=\w+=)", options) if options else ())}
+    found = {"name": name}
+    for key, value in map(_assigned, re.split(r"[,:]\s*(?=\w+=)", *options) if options else ()):
+        if key in found:
+            raise ValueError(f"{key} is given twice in {text!r}")
+        found[key] = value
+    return found
 
 
 def rows(texts: Iterable[str] | None) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """From a YAML file, a recipe's name or a mapping, plus overrides, to a checked config."""
 
-import re
+import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import PAIR_MARK, Source, as_paths
+from restorers.configs.parsing import MOST_FILES, MOST_LEVELS, TOO_DEEP, Allowance, parse_yaml
 
 ConfigSource = Source | Mapping[str, Any]
 Config = TypeVar("Config", bound=BaseModel)
@@ -17,72 +18,50 @@ Config = TypeVar("Config", bound=BaseModel)
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `2e-4` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"the key {key.value!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{origin}{line}: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise ValueError(f"{origin} is not text in UTF-8 or UTF-16") from error
-
-
 def read_values(source: ConfigSource) -> tuple[str, dict[str, Any]]:
     """The config's name, which is its default folder under `runs/`, and its unchecked keys."""
     if isinstance(source, Mapping):
-        return "custom", _extended(dict(source), Path(), ())
+        return "custom", _extended(dict(source), Path(), (), Allowance())
     path = _config_file(source, Path())
-    return path.stem, _read_file(path)
+    return path.stem, _read_file(path, (), Allowance())
 
 
 def _config_file(source: Source, folder: Path) -> Path:
-    path = folder / Path(source).expanduser()
-    if not path.is_file() and str(source) in RECIPES:
+    path = folder / os.path.expanduser(source)
+    if not os.path.isfile(path) and str(source) in RECIPES:
         return RECIPES[str(source)]
-    if path.exists():
+    if os.path.exists(path):
         return path
     if path.suffix or len(Path(source).parts) > 1:
         raise ValueError(f"no such config file: {path}")
     raise unknown("recipe", str(source), list(RECIPES))
 
 
-def _read_file(path: Path, readers: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read_file(path: Path, readers: tuple[Path, ...], allowance: Allowance) -> dict[str, Any]:
     if path.resolve() in readers:
         raise ValueError(f"{path} extends itself")
-    values = parse_yaml(path.read_bytes(), str(path))
+    allowance.files -= 1
+    if allowance.files < 0:
+        raise ValueError(f"{path}: a config is made of at most {MOST_FILES} files")
+    with path.open("rb") as file:
+        values = parse_yaml(file.read(allowance.bytes + 1), str(path), allowance, key=None)
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
     for key in ("data", "test_data", "val_data", "init", "rows", "model"):
         if key in values:
             values[key] = _beside(path.parent, values[key], any_path=key not in ("rows", "model"))
-    return _extended(values, path.parent, (*readers, path.resolve()))
+    return _extended(values, path.parent, (*readers, path.resolve()), allowance)
 
 
-def _extended(values: dict[str, Any], folder: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+def _extended(
+    values: dict[str, Any], folder: Path, readers: tuple[Path, ...], allowance: Allowance
+) -> dict[str, Any]:
     """The keys of each config in `extends`, in turn, and then its own."""
     merged: dict[str, Any] = {}
     for base in as_paths(values.pop("extends", None)):
         if not isinstance(base, str):
             raise ValueError(f"config key extends: expected a recipe or a file, not {base!r}")
-        merged = _merged(merged, _read_file(_config_file(base, folder), readers))
+        merged = _merged(merged, _read_file(_config_file(base, folder), readers, allowance))
     return _merged(merged, values)
 
 
@@ -104,7 +83,7 @@ def _beside(folder: Path, value: Any, any_path: bool) -> Any:
         return PAIR_MARK.join(_beside(folder, value.split(PAIR_MARK), any_path))
     if isinstance(value, str) and value and (any_path or ".py:" in value):
         file = value if any_path else value.rpartition(":")[0]
-        if (folder / file).exists():
+        if os.path.exists(folder / file):
             return str(folder / value)
     return value
 
@@ -113,7 +92,11 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     """A dotted key such as `model.dim` reaches inside; a mapping for `model` is merged."""
     result = dict(values)
     for key, value in overrides.items():
-        head, _, rest = key.partition(".")
+        if key.count(".") >= MOST_LEVELS:
+            raise ValueError(f"can't set {reprlib.repr(key)}: {TOO_DEEP}")
+        there = (name for name in map(str, result) if f"{key}.".startswith(f"{name}."))
+        head = max(there, key=len, default=key.partition(".")[0])  # a row may be called 1.10
+        rest = key[len(head) + 1 :]
         if rest or (head == "model" and isinstance(value, Mapping)):
             inner = result.get(head) or {}
             if isinstance(inner, str):  # the short form of a model or a block
@@ -139,7 +122,7 @@ def checked(
         elif error["type"] == "missing":
             problem = "this key is required"
         else:
-            problem = f"{error['msg'].lower()} (got {error['input']!r})"
+            problem = f"{error['msg'].lower()} (got {reprlib.repr(error['input'])})"
         if flags is not None:
             flag = flags.get(key.partition(".")[0])
             raise ValueError(f"{flag}: {problem}" if flag else problem) from None

@@ -1,14 +1,24 @@
 """The config of a run. The defaults are the published protocol's for super-resolution."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Fraction, Label, Positive, Section, Seed, Sources, as_path
 from restorers.losses import LOSSES
 from restorers.tasks import TASKS
 from restorers.tasks.config import TaskConfig
+
+# Published schedules reach 64 patches of 256×256, which is a sixteenth of these pixels.
+MOST_PATCHES, LARGEST_PATCH, MOST_PIXELS = 4096, 2048, 2**26
 
 
 class Stage(Section):
@@ -51,6 +61,20 @@ class Optimisation(Section):
         if starts != sorted(set(starts)):
             raise ValueError("each stage must start after step 0 and after the one before it")
         return stages
+
+    @model_validator(mode="after")
+    def _batches_are_within_limits(self) -> Self:
+        for stage in self.all_stages:
+            count, side = stage.batch_size, stage.patch_size
+            for what, size, limit in (
+                ("batch_size", count, MOST_PATCHES),
+                ("patch_size", side, LARGEST_PATCH),
+                ("batch_size × patch_size²", count * side**2, MOST_PIXELS),
+            ):
+                if size > limit:
+                    where = f" from step {stage.start} on" if stage.start else ""
+                    raise ValueError(f"{what} is {size:,}{where}, but the limit is {limit:,}")
+        return self
 
     @property
     def all_stages(self) -> list[Stage]:

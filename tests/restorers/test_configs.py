@@ -1,11 +1,16 @@
+import re
 from itertools import pairwise
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import settings as budget
+from hypothesis import strategies as st
 
 import restorers
 from restorers.ablation.config import AblationConfig
 from restorers.cli.options import block, rows, settings
+from restorers.configs.parsing import parse_yaml
 from restorers.configs.reading import RECIPES, checked, overridden, read_values
 from restorers.data.catalogue import DATASETS
 from restorers.data.datasets import PHOTOS
@@ -64,6 +69,10 @@ def test_paths_beside_the_config_are_found_from_anywhere(tmp_path):
         ("2e-4", ".nan", "lr: input should be a finite number"),
         ("steps: 5e4", "", "steps: this key is required"),
         ("w16:", "w8:", "line 10: the key 'w8' is given twice"),
+        ("  w16:", "  <<: {a: tea}\n  'w8':", "line 11: the key 'w8' is given twice"),
+        ("w16:", "[w, 16]:", "line 10: a key is a name"),
+        ("2e-4", "!!python/name:os.system", "line 5: a config holds plain values"),
+        ("5e4", "1:30", "steps: input should be a valid integer"),
         ("w16:", "W8:", "differ only in letter case"),
         ("w16:", "../up:", "can't name a folder"),
         ("w16:", "bicubic:", "taken by the report"),
@@ -167,3 +176,153 @@ def test_mistakes_in_extends_and_in_the_task_are_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(f"steps: 1\n{text}")
     with pytest.raises(ValueError, match=message):
         checked(TrainConfig, read_values(tmp_path / "mine.yaml")[1])
+
+
+@pytest.mark.parametrize("name", ["1.10", "010", "1e3", "off", "No", "true", "2024-01-31", "1_0"])
+def test_a_name_stays_the_text_that_was_typed(tmp_path, name):
+    text = f"steps: 1\ndata: [{name}]\nbaseline: {name}\nrows: {{1.1: tea, {name}: window}}"
+    config = read(tmp_path / "a.yaml", text, **settings([f"rows.{name}.shift=0"]))
+    assert config.rows == {"1.1": "tea", name: {"name": "window", "shift": 0}}
+    assert (config.baseline, config.data) == (name, [name])
+    assert settings([f"baseline={name}", f"rows={{{name}: tea}}"]) == {
+        "baseline": name,
+        "rows": {name: "tea"},
+    }
+
+
+def test_numbers_are_decimal(tmp_path):
+    config = read(tmp_path / "a.yaml", STUDY.replace("[0, 1, 2]", "[010, 08, 1_000]"))
+    assert config.seeds == [10, 8, 1000]
+    assert block("window:window_size=016")["window_size"] == 16
+
+
+def test_no_switches_an_option_off_unless_it_is_quoted(tmp_path):
+    text = STUDY.replace("false", "no").replace("eps: 1e-5", "mode: 'off'") + "recompute: on"
+    config = read(tmp_path / "a.yaml", text)
+    assert config.rows["sliding+dsa"]["adaptive"] is False and config.recompute is True
+    assert config.rows["mine"]["mode"] == "off"
+    assert block("tea:adaptive=off,init=0.1") == {"name": "tea", "adaptive": False, "init": 0.1}
+
+
+def test_anchors_and_merges_share_options(tmp_path):
+    text = "steps: 1\nrows:\n  a: &a {name: window, shift: 0}\n  b: {<<: *a, shift: 2}\n  c: *a"
+    found = read(tmp_path / "a.yaml", text).rows
+    assert [row["shift"] for row in found.values()] == [0, 2, 0] and found["b"]["name"] == "window"
+    both = parse_yaml("model: {dim: &n 48}\nlabel: *n", "a config", key=None)
+    assert both == {"model": {"dim": 48}, "label": "48"}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_means_the_same_in_yaml_1_1(name):
+    older = pytest.importorskip("yaml")
+    text = RECIPES[name].read_text("utf-8")
+    with_points = re.sub(r"(?<![\w.])(\d+)e-", r"\1.0e-", text)  # as YAML 1.1 spells 2e-4
+    assert repr(parse_yaml(text, name, key=None)) == repr(older.safe_load(with_points))
+
+
+def doubling(first, line):
+    return "\n".join([f"a0: &a0 {first}", *(line.format(n + 1, n) for n in range(9))])
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (doubling("[x]", "a{0}: &a{0} [" + "*a{1}," * 9 + "]"), "128 KB"),
+        (doubling("{x: 1}", "a{0}: &a{0} {{<<: [" + "*a{1}," * 9 + "]}}"), "128 KB"),
+        (f"a: &a {'x' * 1000}\nb: [{'*a,' * 200}]", "128 KB"),
+        (f"a: &a {'x' * 1000}\nb: [{'{*a : 1},' * 200}]", "128 KB"),
+        ("#" * 2**17 + "\nsteps: 1", "128 KB"),
+        ("rows: " + "[" * 30, "20 levels"),
+        ("rows: &a [*a]", "20 levels"),
+        ("rows: &a {<<: *a}", "20 levels"),
+        (doubling("[]", "a{0}: &a{0} [[[*a{1}]]]"), "20 levels"),
+        (f"extends: pairs-small\nmodel: {{{'a.' * 30}a: 1}}", "20 levels"),
+        (f"extends: [{'quick-train,' * 40}]", "32 files"),
+        ("batch_size: 100000", "batch_size is 100,000, but the limit is 4,096"),
+        ("patch_size: 5000", "patch_size is 5,000, but the limit is 2,048"),
+        (
+            "steps: 9\nstages: [{start: 5, patch_size: 1024, batch_size: 65}]",
+            "from step 5 on, but the limit is 67,108,864",
+        ),
+    ],
+    ids=range(14),
+)
+def test_a_runaway_config_is_refused_with_its_limit(cli, tmp_path, text, limit):
+    (tmp_path / "a.yaml").write_text(text)
+    done = cli("train", "a.yaml", "--steps", 9)
+    assert done.status == 1 and limit in done.err and done.err.count("\n") == 1
+
+
+def test_the_files_of_a_config_share_its_limit(tmp_path):
+    (tmp_path / "base.yaml").write_text("#" * 50_000 + "\nsteps: 1")
+    assert read_values({"extends": [tmp_path / "base.yaml"] * 2})[1] == {"steps": 1}
+    with pytest.raises(ValueError, match="128 KB"):
+        read_values({"extends": [tmp_path / "base.yaml"] * 3})
+
+
+@pytest.mark.parametrize("text", ["window:shift=0,shift=1", "window:name=tea"])
+def test_a_blocks_option_is_given_once(text):
+    with pytest.raises(ValueError, match="given twice"):
+        block(text)
+
+
+WORDS = [
+    *"[]{}:,=.-?|>#'\"~ \n\t\0",
+    *(
+        "&a ",
+        "*a",
+        "<<: ",
+        ": ",
+        "- ",
+        "---\n",
+        "%YAML 1.9\n",
+        "!!int ",
+        "!!bool ",
+        "!!set ",
+        "!x ",
+    ),
+    *("!!str ", "!!map ", "0", "1", "-1", "010", "1e999", ".nan", "0x", "+_", "9" * 30, "off", "é"),
+    *("2024-13-45", '"\\UFFFFFFFF"', "~nobody/a", "x" * 300, "a::b", "f.py:A", "tea", "name"),
+]
+soup = st.lists(st.sampled_from(WORDS), max_size=8).map("".join)
+keys = st.sampled_from([*AblationConfig.known_keys(), "extends", "model.dim", "rows.a"])
+values = st.recursive(
+    st.sampled_from(WORDS) | soup,
+    lambda inner: (
+        st.lists(inner, max_size=3).map(lambda items: f"[{', '.join(items)}]")
+        | st.tuples(keys | st.sampled_from(WORDS), inner).map("{{{0[0]}: {0[1]}}}".format)
+    ),
+    max_leaves=4,
+)
+seeded = budget(derandomize=True, database=None, deadline=None, max_examples=200)
+
+
+def result_or_message(function):
+    """The commands print a ValueError, or the system's word on a file, as one line."""
+    try:
+        assert function() is not None
+    except (ValueError, OSError) as error:
+        assert type(error) is ValueError or error.strerror
+        assert str(error).strip()
+
+
+@seeded
+@given(st.dictionaries(keys, values, max_size=2), st.tuples(keys, values) | st.none())
+def test_any_config_gives_a_result_or_a_message(tmp_path_factory, entries, override):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    text = "".join(f"{k}: {v}\n" for k, v in ({"steps": 1, "rows": "[tea]"} | entries).items())
+    result_or_message(lambda: read(path, text, **settings(override and ["=".join(override)])))
+
+
+@seeded
+@given(st.binary(max_size=20) | st.text(max_size=20) | soup)
+def test_any_text_is_parsed_or_gets_a_message(text):
+    result_or_message(lambda: [parse_yaml(text, "the text")])
+
+
+@seeded
+@given(st.text(max_size=5) | soup, st.lists(st.tuples(st.sampled_from("ab"), values), max_size=2))
+def test_any_block_gives_a_result_or_a_message(name, options):
+    text = f"{name}:{','.join(map('='.join, options))}"
+    result_or_message(lambda: block(text)["name"])
+    result_or_message(lambda: rows([text, f"a={text}"]))
