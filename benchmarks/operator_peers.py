@@ -35,7 +35,7 @@ def natten(work, pass_):
         pytest.skip(reason)
 
     def run(options):
-        window, dilation = work.box.window, work.box.dilation
+        window, dilation = work.box.rows.window, work.box.rows.dilation
         return one_pass(pass_, lambda: natten.na2d(*qkv, window, 1, dilation, **options), qkv)
 
     def warm_seconds(options):
@@ -104,7 +104,7 @@ def _dense_tiles(work, pass_, attend):
 
 def _windows(work, pass_, attend, size):
     """Swin's attention with its roll, partition and bias look-up already paid for."""
-    tokens = work.box.window**2
+    tokens = work.box.rows.window**2
     count = work.batch * work.size[0] * work.size[1] // tokens
     qkv = [leaf(count, tokens, work.heads, size).detach().transpose(1, 2) for _ in range(3)]
     bias, mask = leaf(1, work.heads, tokens, tokens), leaf(count, 1, tokens, tokens).detach()

@@ -18,7 +18,7 @@ USUAL, LARGE = ((192, 192), (576, 640)) if ON_GPU else ((64, 64), (160, 256))
 
 
 class Work(NamedTuple):
-    box: Box = Box(15, True)
+    box: Box = Box.around(15)
     biased: bool = False
     batch: int = 1
     size: tuple[int, int] = USUAL
@@ -34,16 +34,16 @@ class Work(NamedTuple):
         return 2 * math.prod(self.shape) * self.box.keys_per_query(*self.size)
 
     def bias_table(self):
-        side = 2 * self.box.window - 1
+        side = 2 * self.box.rows.window - 1
         return leaf(self.heads, side, side, dtype=torch.float32) if self.biased else None
 
 
 def ours(work, pass_):
     qkv, bias, box = [leaf(*work.shape) for _ in range(3)], work.bias_table(), work.box
     if box.sliding:
-        forward = partial(sliding_attention, *qkv, box.window, box.dilation, bias)
+        forward = partial(sliding_attention, *qkv, box.rows.window, box.rows.dilation, bias)
     else:
-        forward = partial(window_attention, *qkv, box.window, box.shift, bias)
+        forward = partial(window_attention, *qkv, box.rows.window, box.rows.shift, bias)
     return one_pass(pass_, forward, qkv + [bias] * work.biased)
 
 
@@ -64,16 +64,16 @@ if ON_GPU:
     ALL["Flex 8x16"] = partial(peers.flex, tile=(8, 16))
 # On a CPU, NATTEN takes seconds for a call and Flex for a compilation, so they run one work.
 USUALLY = ALL if ON_GPU else QUICK
-WINDOW_8 = Work(Box(8, False, 4), biased=True)
+WINDOW_8 = Work(Box.fixed(8, 4), biased=True)
 
 WORKS = {
     "sliding15": (Work(), ALL),
     "sliding15 batch": (Work(batch=16, size=(64, 64)), ALL if ON_GPU else {}),
     "sliding15 192": (Work(size=(192, 192)), {} if ON_GPU else QUICK),
-    "sliding15 dilation4": (Work(Box(15, True, dilation=4)), USUALLY),
+    "sliding15 dilation4": (Work(Box.around(15, dilation=4)), USUALLY),
     "sliding15 bias": (Work(biased=True), USUALLY),
     "window8": (WINDOW_8, USUALLY),
-    "window16": (Work(Box(16, False, 8), biased=True), USUALLY),
+    "window16": (Work(Box.fixed(16, 8), biased=True), USUALLY),
     "sliding15 head10": (Work(head_dim=10), USUALLY),
     "sliding15 head16": (Work(head_dim=16), ALONE),
     "sliding15 head30": (Work(head_dim=30), USUALLY),

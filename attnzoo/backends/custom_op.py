@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ..ops.box import Box
+from ..ops.box import Box, Span
 from ..ops.precision import wide_dtype
 from .eager import first_order, why_not_eager
 
@@ -18,17 +18,18 @@ def box_operator(
     """A differentiable `box_attention`, from two functions that fill dense results.
 
         forward(q, k, v, bias, box, scale, out, lse)
-        backward(q, k, v, bias, box, scale, out, lse, dout, dlse, dqkv) -> dbias
+        backward(q, k, v, bias, box, scale, out, lse, dout, dlse, grads) -> dbias
 
     Neither sees an empty tensor, and every head is dense. `lse` is (B, heads, H, W), in base e.
-    `dlse`, laid out likewise, may be None. `dqkv` is (B, H, W, 3, heads, head_dim).
+    `dlse`, laid out likewise, may be None. `grads` are dq, dk and dv: the slices of one
+    (B, H, W, 3, heads, head_dim) tensor if they have one shape, and else each dense.
     """
 
     def directly(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: list[int], scale: float
     ) -> tuple[Tensor, Tensor]:
-        out, lse = empty_results(q)
-        if q.numel():
+        out, lse = empty_results(q, k, v)
+        if lse.numel():
             forward(*map(dense_heads, (q, k, v)), bias, _box(box), scale, out, lse)
         return out, lse
 
@@ -46,21 +47,22 @@ def box_operator(
         lse: Tensor,
         dout: Tensor,
         dlse: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        dqkv, dbias = _gradients(q, k, v, bias)
-        if not q.numel():
-            return dqkv, dbias.zero_()
+    ) -> list[Tensor]:
+        *packed, dbias = _gradients(q, k, v, bias)
+        if not lse.numel():
+            return [*packed, dbias.zero_()]
         inputs = (*map(dense_heads, (q, k, v)), bias, _box(box), scale)
         dlse = None if dlse is None else dlse.contiguous()
-        found = backward(*inputs, out.contiguous(), lse.contiguous(), dout.contiguous(), dlse, dqkv)
-        return dqkv, dbias if found is None else found.to(dbias.dtype).contiguous()
+        results = out.contiguous(), lse.contiguous(), dout.contiguous(), dlse
+        found = backward(*inputs, *results, _apart(packed))
+        return [*packed, dbias if found is None else found.to(dbias.dtype).contiguous()]
 
     @first_order
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         q, k, v, bias, out, lse = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        dqkv, dbias = gradients(q, k, v, bias, *ctx.constants, out, lse, dout, dlse)
-        return *dqkv.unbind(3), None if bias is None else dbias, None, None
+        *packed, dbias = gradients(q, k, v, bias, *ctx.constants, out, lse, dout, dlse)
+        return *_apart(packed), None if bias is None else dbias, None, None
 
     attend.register_fake(empty_results)
     gradients.register_fake(_gradients)
@@ -69,7 +71,7 @@ def box_operator(
     def run(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, _: bool
     ) -> tuple[Tensor, Tensor]:
-        numbers = [box.window, int(box.sliding), box.shift, box.dilation]
+        numbers = [int(value) for span in box for value in span]
         # The first call of any custom operator imports the compiler, which takes most of a second.
         followed = torch.is_grad_enabled() or why_not_eager(q, k, v, bias)
         if followed and not torch.compiler.is_compiling():
@@ -86,19 +88,27 @@ def dense_heads(x: Tensor) -> Tensor:
 
 
 def _box(numbers: list[int]) -> Box:
-    return Box(numbers[0], bool(numbers[1]), numbers[2], numbers[3])
+    """A flag that comes back as 0 or 1 still compares equal."""
+    values: Any = numbers
+    return Box(Span(*values[: len(values) // 2]), Span(*values[len(values) // 2 :]))
 
 
-def empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, height, width, heads, _size = q.shape
-    return q.new_empty(q.shape), q.new_empty(batch, heads, height, width, dtype=wide_dtype(q))
+    lse = q.new_empty(batch, heads, height, width, dtype=wide_dtype(q))
+    return q.new_empty(*q.shape[:4], v.shape[4]), lse
 
 
-def _gradients(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor]:
-    dqkv = q.new_empty(*q.shape[:3], 3, *q.shape[3:])
-    return dqkv, q.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+def _gradients(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor]:
+    """Side by side where they can be, as a fused projection's backward pass wants them."""
+    alike = q.shape == k.shape == v.shape
+    shapes = [(*q.shape[:3], 3, *q.shape[3:])] if alike else [q.shape, k.shape, v.shape]
+    dbias = q.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    return [*(q.new_empty(shape) for shape in shapes), dbias]
+
+
+def _apart(packed: list[Tensor]) -> tuple[Tensor, ...]:
+    return packed[0].unbind(3) if len(packed) == 1 else tuple(packed)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -115,4 +125,5 @@ def _teach_flop_counters(name: str) -> None:
 
 
 def _flops(q: Tensor, k: Any, v: Any, bias: Any, box: list[int], *_: Any, **__: Any) -> int:
-    return 4 * q.numel() * _box(box).keys_per_query(q.shape[1], q.shape[2])
+    channels = q.numel() + q.shape[:4].numel() * v.shape[4]
+    return 2 * channels * _box(box).keys_per_query(q.shape[1], q.shape[2])

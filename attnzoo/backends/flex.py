@@ -9,7 +9,13 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from ..dispatch import register_backend
 from ..ops.box import Box
-from .external import many_shapes, power_of_two_heads, why_not_inputs, why_not_on_cpu
+from .external import (
+    many_shapes,
+    power_of_two_heads,
+    why_not_inputs,
+    why_not_on_cpu,
+    why_not_one_map,
+)
 from .flex_layout import Layout
 
 TILE = (8, 16)  # 128 tokens, which all of its default kernel shapes divide
@@ -36,20 +42,22 @@ def _block_mask(layout: Layout, device: torch.device) -> BlockMask:
 
 def _attend(inputs: list[Tensor], scale: float, **options: Any) -> Any:
     """On (B, heads, tokens, head_dim) inputs, whose heads it pads."""
-    heads = power_of_two_heads(inputs[0].shape[-1], LEAST_HEAD_DIM)
-    # On a CPU it refuses `requires_grad`, even where no gradient is recorded.
-    q, k, v = (heads.pad(x if torch.is_grad_enabled() else x.detach()) for x in inputs)
+    q, k, v = power_of_two_heads(inputs, LEAST_HEAD_DIM)
     run = _fused() if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
     with many_shapes():
         out, aux = run(q, k, v, scale=scale, return_aux=AuxRequest(lse=True), **options)
-    return heads.crop(out), aux.lse
+    return out[..., : inputs[2].shape[-1]], aux.lse
 
 
-def _why_not(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *_: Any) -> str | None:
-    return why_not_inputs(q) or why_not_on_cpu(q, k, v, bias)
+def _why_not(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> str | None:
+    return why_not_inputs(q, v) or why_not_on_cpu(q, k, v, bias)
 
 
-@FLEX.kernel("box_attention", _why_not)
+def _why_not_box(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *_: Any) -> str | None:
+    return why_not_one_map(box) or _why_not(q, k, v, bias)
+
+
+@FLEX.kernel("box_attention", _why_not_box)
 def _box_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -67,4 +75,4 @@ def _box_attention(
 @FLEX.kernel("dense_attention", lambda q, k, v, _: _why_not(q, k, v))
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     out, _ = _attend([x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)], scale)
-    return out.transpose(1, 2).reshape(q.shape)
+    return out.transpose(1, 2).unflatten(1, q.shape[1:3])

@@ -8,36 +8,48 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from ..ops.box import Box
+from ..ops.box import Box, Span
 
 
 class Axis(NamedTuple):
     """One axis as *slots*: each dilated sub-grid in turn, padded to whole tiles."""
 
-    box: Box
+    span: Span
     length: int
     tile: int
 
     @property
-    def span(self) -> int:
-        """The slots of one sub-grid."""
-        steps = -(-self.length // self.box.dilation) + self.box.offset
+    def slots(self) -> int:
+        """Those of one sub-grid."""
+        steps = -(-self.length // self.span.dilation) + self.span.offset
         return steps + -steps % self.tile
 
     @property
     def tiles(self) -> int:
-        return self.box.dilation * self.span // self.tile
+        return self.span.dilation * self.slots // self.tile
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The pixels before the map and after it."""
+        before = self.span.offset * self.span.dilation
+        return before, self.slots * self.span.dilation - self.length - before
+
+    def _steps(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of both slots in the query's sub-grid, and how many that has."""
+        dilation = self.span.dilation
+        grid = query // self.slots if dilation > 1 else torch.zeros_like(query)
+        origin = grid * self.slots + self.span.offset
+        return query - origin, key - origin, (self.length + dilation - 1 - grid) // dilation
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        box = self.box
-        grid = query // self.span if box.dilation > 1 else torch.zeros_like(query)
-        steps = (self.length + box.dilation - 1 - grid) // box.dilation
-        origin = grid * self.span + box.offset
-        return box.sees(query - origin, key - origin, steps)
+        return self.span.sees(*self._steps(query, key))
+
+    def bias_index(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.span.bias_index(*self._steps(query, key)[:2])
 
     def neighbours(self, of_keys: bool, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """For each tile, the tiles near it, and whether any or all of their pairs attend."""
-        reach = -(-self.box.window // self.tile)
+        reach = -(-(self.span.window + self.span.halo) // self.tile)
         own = torch.arange(self.tiles, device=device)[:, None]
         near = own + torch.arange(-reach, reach + 1, device=device)
         within = torch.arange(self.tile, device=device)
@@ -56,23 +68,21 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, box: Box, height: int, width: int, tile: tuple[int, int]) -> "Layout":
-        return cls(Axis(box, height, tile[0]), Axis(box, width, tile[1]))
+        return cls(Axis(box.rows, height, tile[0]), Axis(box.columns, width, tile[1]))
 
     def order(self, x: Tensor) -> Tensor:
         """(B, H, W, heads, head_dim) -> (B, heads, tokens, head_dim)"""
-        box = self.rows.box
-        below, right = (axis.span * box.dilation - axis.length - box.offset for axis in self)
-        x = F.pad(x, (0, 0, 0, 0, box.offset, right, box.offset, below))
-        x = x.unflatten(2, (-1, self.columns.tile, box.dilation))
-        x = x.unflatten(1, (-1, self.rows.tile, box.dilation))
+        x = F.pad(x, (0, 0, 0, 0, *self.columns.padding, *self.rows.padding))
+        x = x.unflatten(2, (-1, self.columns.tile, self.columns.span.dilation))
+        x = x.unflatten(1, (-1, self.rows.tile, self.rows.span.dilation))
         return x.permute(0, 7, 3, 1, 6, 4, 2, 5, 8).flatten(2, 7)
 
     def restore(self, x: Tensor) -> Tensor:
         """Undoes `order`."""
-        (box, height, tall), (_, width, wide) = self
-        x = x.unflatten(2, (box.dilation, self.rows.span // tall, box.dilation, -1, tall, wide))
+        (y, height, tall), (x_span, width, wide) = self
+        x = x.unflatten(2, (y.dilation, self.rows.slots // tall, x_span.dilation, -1, tall, wide))
         x = x.permute(0, 3, 6, 2, 5, 7, 4, 1, 8).flatten(4, 6).flatten(1, 3)
-        return x[:, box.offset : box.offset + height, box.offset : box.offset + width]
+        return x.narrow(1, self.rows.padding[0], height).narrow(2, self.columns.padding[0], width)
 
     def slots(self, token: Tensor) -> tuple[Tensor, Tensor]:
         tall, wide, across = self.rows.tile, self.columns.tile, self.columns.tiles
@@ -82,11 +92,10 @@ class Layout(NamedTuple):
     def score_mod(self, bias: Tensor | None) -> Callable[..., Tensor] | None:
         if bias is None:
             return None
-        box = self.rows.box
 
         def add_bias(score: Tensor, _: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             (qy, qx), (ky, kx) = self.slots(query), self.slots(key)
-            return score + bias[head, box.bias_index(qy, ky), box.bias_index(qx, kx)]
+            return score + bias[head, self.rows.bias_index(qy, ky), self.columns.bias_index(qx, kx)]
 
         return add_bias
 

@@ -5,13 +5,14 @@ import torch
 from torch import Tensor
 
 from ..dispatch import register_backend
-from ..ops.box import Box
+from ..ops.box import Box, Span
 from .eager import needs_gradient
 from .external import (
     many_shapes,
     power_of_two_heads,
     why_not_inputs,
     why_not_on_cpu,
+    why_not_one_map,
 )
 
 LEAST_HEAD_DIM = 32  # for its Hopper and Blackwell kernels
@@ -28,34 +29,37 @@ def why_unavailable(device: torch.device) -> str | None:
 NATTEN = register_backend("natten", why_unavailable)
 
 
-def _prepared(*inputs: Tensor) -> list[Tensor]:
-    heads = power_of_two_heads(inputs[0].shape[-1], LEAST_HEAD_DIM)
-    # natten picks its kernel by `requires_grad`, even where no gradient is recorded.
-    return [heads.pad(x if torch.is_grad_enabled() else x.detach()) for x in inputs]
+def _axes(q: Tensor, box: Box) -> list[tuple[Span, int]]:
+    return list(zip(box, q.shape[1:3], strict=True))
 
 
 def _kernel_size(q: Tensor, box: Box) -> tuple[int, ...]:
     """natten refuses a window larger than the map, where ours is the whole side."""
-    return tuple(min(box.window, side // box.dilation) for side in q.shape[1:3])
+    return tuple(min(span.window, side // span.dilation) for span, side in _axes(q, box))
 
 
 def _why_not_dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
     if scale == 0:
         return "it reads a scale of 0 as the default"
-    return why_not_inputs(q) or why_not_on_cpu(q, k, v)
+    return why_not_inputs(q, v) or why_not_on_cpu(q, k, v)
 
 
 def _why_not_box(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, need_lse: bool
 ) -> str | None:
-    sides, kernel = tuple(q.shape[1:3]), _kernel_size(q, box)
+    sides, axes, kernel = tuple(q.shape[1:3]), _axes(q, box), _kernel_size(q, box)
+    if reason := why_not_one_map(box):
+        return reason
+    if box.rows.halo or box.columns.halo:
+        return "it would push a halo inside the map, where ours is cut off"
     if bias is not None:
         return "it has no relative bias; build the block with rel_pos_bias=False"
     if min(kernel) < 2:
         return f"it needs at least 2 keys along each axis, and this window has {kernel}"
-    if any(side < box.window * box.dilation and side % box.dilation for side in sides):
+    if any(side < span.window * span.dilation and side % span.dilation for span, side in axes):
         return f"the dilated window is larger than the {sides} map, whose sub-grids differ in size"
-    if not box.sliding and (box.shift or sides[0] % kernel[0] or sides[1] % kernel[1]):
+    cut = (span.shift or side % min(span.window * span.dilation, side) for span, side in axes)
+    if not box.sliding and any(cut):
         return "its fixed windows can't be shifted, or cut off at an edge"
     if need_lse and needs_gradient(q, k, v):
         return "its log-sum-exp has no gradient"
@@ -69,18 +73,19 @@ def _box_attention(
     kernel = _kernel_size(q, box)
     with many_shapes():
         out, lse = natten.na2d(
-            *_prepared(q, k, v),
+            *power_of_two_heads((q, k, v), LEAST_HEAD_DIM),
             kernel_size=kernel,
             stride=1 if box.sliding else kernel,
-            dilation=box.dilation,
+            dilation=(box.rows.dilation, box.columns.dilation),
             scale=scale,
             return_lse=True,
         )
-    return out[..., : q.shape[-1]], lse
+    return out[..., : v.shape[-1]], lse
 
 
 @NATTEN.kernel("dense_attention", _why_not_dense)
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    inputs = power_of_two_heads([x.flatten(1, 2) for x in (q, k, v)], LEAST_HEAD_DIM)
     with many_shapes():
-        out = natten.attention(*(x.flatten(1, 2) for x in _prepared(q, k, v)), scale=scale)
-    return out[..., : q.shape[-1]].reshape(q.shape)
+        out = natten.attention(*inputs, scale=scale)
+    return out[..., : v.shape[-1]].unflatten(1, q.shape[1:3])

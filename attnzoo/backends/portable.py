@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import register_backend, transformed
+from ..fusion.padding import Padding
 from ..ops.attention import dense_attention
 from ..ops.box import Box
 from ..ops.precision import no_autocast, wide_dtype
@@ -53,14 +54,14 @@ def _why_not_dense(*_: Any) -> str | None:
 
 @PORTABLE.kernel("dense_attention", _why_not_dense)
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    size = q.shape[-1]
+    size, widest = v.shape[-1], max(q.shape[-1], v.shape[-1])
     heads_first = [x.flatten(1, 2).transpose(1, 2) for x in (q, k, v)]
-    # SDPA's linear-memory kernels need dense heads, and on a GPU a multiple of 8 channels.
-    if q.is_cuda and size % 8:
-        heads_first = [F.pad(x, (0, -size % 8)) for x in heads_first]
+    # SDPA's linear-memory kernels need dense heads of one width, on a GPU a multiple of 8.
+    widest += -widest % 8 if q.is_cuda else 0
+    heads_first = [Padding(x.shape[-1], widest).pad(x) for x in heads_first]
     queries, keys, values = (x if x.stride(-1) == 1 else x.contiguous() for x in heads_first)
     out = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
-    out = out[..., :size].transpose(1, 2).reshape(q.shape)
+    out = out[..., :size].transpose(1, 2).unflatten(1, q.shape[1:3])
     if out.requires_grad and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         return _TwiceDifferentiable.apply(out, scale, q, k, v)
     return out

@@ -6,7 +6,6 @@ import xformers.ops
 from torch import Tensor
 
 from ..dispatch import register_backend
-from ..fusion.padding import Padding
 from ..ops.box import Box
 from .external import why_not_inputs
 from .halo_tiles import HaloTiles
@@ -34,10 +33,9 @@ XFORMERS = register_backend("xformers", why_unavailable)
 
 def _attend(inputs: list[Tensor], offsets: Tensor | None, scale: float) -> Tensor:
     """On (B, tokens, heads, head_dim) inputs, whose heads it pads."""
-    size = inputs[0].shape[-1]
-    heads = Padding(size, size + -size % ALIGNMENT)
-    q, k, v = (heads.pad(x).contiguous() for x in inputs)
-    return heads.crop(xformers.ops.memory_efficient_attention(q, k, v, offsets, scale=scale))
+    q, k, v = (F.pad(x, (0, -x.shape[-1] % ALIGNMENT)).contiguous() for x in inputs)
+    out = xformers.ops.memory_efficient_attention(q, k, v, offsets, scale=scale)
+    return out[..., : inputs[2].shape[-1]]
 
 
 def _why_not_box(
@@ -45,7 +43,7 @@ def _why_not_box(
 ) -> str | None:
     if need_lse:
         return "its differentiable call returns no log-sum-exp"
-    return why_not_inputs(q)
+    return why_not_inputs(q, v)
 
 
 @XFORMERS.kernel("box_attention", _why_not_box)
@@ -70,6 +68,6 @@ def _box_attention(
     return tiling.scatter(out), None
 
 
-@XFORMERS.kernel("dense_attention", lambda q, *_: why_not_inputs(q))
+@XFORMERS.kernel("dense_attention", lambda q, k, v, _: why_not_inputs(q, v))
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return _attend([x.flatten(1, 2) for x in (q, k, v)], None, scale).reshape(q.shape)
+    return _attend([x.flatten(1, 2) for x in (q, k, v)], None, scale).unflatten(1, q.shape[1:3])

@@ -31,7 +31,7 @@ class OrientedWindows(nn.Module):
         for option, value, known in (("group", group, tuple(GROUPS)), ("form", form, FORMS)):
             if value not in known:
                 raise unknown(option, str(value), known)
-        self.box = Box(window_size, True)
+        self.box = Box.around(positive("window_size", window_size))
         self.box.check()
         self.dim, self.heads, self.scale = dim, heads, (dim // heads) ** -0.5
         self.literal, self.lifts, self.group = form == "literal", encoding is None, GROUPS[group]
@@ -71,7 +71,7 @@ class OrientedWindows(nn.Module):
             each = 2 * outputs * inputs * self.box.keys_per_query(height, width)
             return height * width * self.dim * each
         places = self.position.numel() // self.dim
-        each = inputs * ((inputs + outputs) * self.box.window**2 + places)
+        each = inputs * ((inputs + outputs) * self.box.rows.window**2 + places)
         return (height * width * each + places * self.dim) * self.dim
 
 

@@ -38,7 +38,7 @@ class SlidingAttention(QKVAttention):
         rel_pos_bias: bool | str = True,
     ) -> None:
         super().__init__(dim, num_heads=num_heads)
-        Box(window_size, True, 0, dilation).check()
+        Box.around(window_size, dilation).check()
         self.window_size, self.dilation = window_size, dilation
         self.rel_pos_bias = rel_pos_bias
         self.bias = relative_bias(rel_pos_bias, self.num_heads, window_size)
@@ -52,5 +52,5 @@ class SlidingAttention(QKVAttention):
         return sliding_attention(q, k, v, size, dilation, self.bias, scale=self.scale)
 
     def _macs(self, height: int, width: int) -> int:
-        keys = Box(self.window_size, True, 0, self.dilation).keys_per_query(height, width)
+        keys = Box.around(self.window_size, self.dilation).keys_per_query(height, width)
         return self.macs_with(height, width, keys)

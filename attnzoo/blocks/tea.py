@@ -60,7 +60,7 @@ class TEAttention(SlidingAttention):
             keys, values = self.pooling(k, v)
             local = super().attend(q, k, v)
             return pooled_attention(q, keys, values, self.scale, local, self.alpha)
-        box = Box(self.window_size, True, 0, self.dilation)
+        box = Box.around(self.window_size, self.dilation)
         return tea_attention(q, k, v, self.bias, box, self.scale, self.grid, self.alpha)
 
     def _macs(self, height: int, width: int) -> int:

@@ -33,7 +33,7 @@ class WindowAttention(QKVAttention):
         super().__init__(dim, num_heads=num_heads)
         self.window_size = self.multiple = positive("window_size", window_size)
         self.shift = layer_index % 2 * (window_size // 2) if shift is None else shift
-        Box(window_size, False, self.shift).check()
+        Box.fixed(window_size, self.shift).check()
         self.rel_pos_bias, self.layer_index = rel_pos_bias, layer_index
         self.bias = relative_bias(rel_pos_bias, self.num_heads, window_size)
 
@@ -41,5 +41,5 @@ class WindowAttention(QKVAttention):
         return window_attention(q, k, v, self.window_size, self.shift, self.bias, scale=self.scale)
 
     def _macs(self, height: int, width: int) -> int:
-        keys = Box(self.window_size, False).keys_per_query(height, width)
+        keys = Box.fixed(self.window_size).keys_per_query(height, width)
         return self.macs_with(height, width, keys)

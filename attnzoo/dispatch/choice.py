@@ -22,6 +22,7 @@ def operator(
     count: Callable[..., tuple[Any, int]] | None = None,
     real_channels: Callable[..., torch.Tensor] | None = None,
     smooth: Callable[..., torch.Tensor] | None = None,
+    sizes: Callable[..., dict[str, tuple[int, int]]] | None = None,
 ) -> Callable[[Function], Function]:
     """Makes a definition, whose first argument is a tensor, open to the backends' kernels.
 
@@ -34,6 +35,8 @@ def operator(
             of their last axis.
         smooth: For a definition with kinks. It returns a (B, H, W) mask of the pixels far enough
             from them that rounding can't change their gradient.
+        sizes: For maps of different sizes. Given a check's (H, W) and then the arguments, without
+            their tensors, it returns by name the (H, W) of each map that needs another.
     """
 
     def decorate(definition: Function) -> Function:
@@ -58,7 +61,8 @@ def operator(
             return _dispatch(entry, args)
 
         is_map = tuple(name in maps.split() for name in names)
-        entry = Operator(definition.__name__, role, definition, run, is_map, real_channels, smooth)
+        hints = real_channels, smooth, sizes
+        entry = Operator(definition.__name__, role, definition, run, names, is_map, *hints)
         OPERATORS[entry.name] = entry
         return cast(Function, run)
 

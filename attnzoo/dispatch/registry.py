@@ -24,9 +24,11 @@ class Operator(NamedTuple):
     role: Role
     definition: Callable[..., Any]
     call: Callable[..., Any]
+    arguments: list[str]
     maps: tuple[bool, ...]
     real_channels: Callable[..., torch.Tensor] | None
     smooth: Callable[..., torch.Tensor] | None
+    sizes: Callable[..., dict[str, tuple[int, int]]] | None
 
 
 def _accept(*_: Any) -> None:

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,12 @@ class Trial:
         self.kernel = backend.kernels[variant.operator]
         self.size = backend.checks.input_size(variant.device)
         self.random = torch.Generator(variant.device).manual_seed(0)
-        self.args = mapped(self._drawn, variant.arguments)
+        sizes, usual = self.operator.sizes, self.size[1:]
+        by_name = {} if sizes is None else sizes(usual, *variant.arguments)
+        self.args = tuple(
+            mapped(partial(self._drawn, by_name.get(name, usual)), x)
+            for name, x in zip(self.operator.arguments, variant.arguments, strict=True)
+        )
         self.described = leaves(variant.arguments)
         real_channels = self.operator.real_channels
         self.real = None if real_channels is None else real_channels(*self.args)
@@ -75,7 +81,7 @@ class Trial:
         slower = self.kernel.rivals_torch and ours >= theirs
         return Verdict(name, None, error, own, ours, theirs, slower)
 
-    def _drawn(self, x: Any) -> Any:
+    def _drawn(self, sides: tuple[int, int], x: Any) -> Any:
         options: dict[str, Any] = {"generator": self.random, "device": self.variant.device}
         if isinstance(x, Weight):
             # None is near zero, where it would hide a fault. A layer's sums keep a size of 1.
@@ -83,11 +89,14 @@ class Trial:
             fan_in = math.prod(x.shape[1:]) if len(x.shape) in (2, 4) else 1
             values = signs * (0.5 + torch.rand(x.shape, **options)) * fan_in**-0.5
             return values.to(self.variant.dtype).to(x.dtype)
+        size = self.size[0], *sides
+        if isinstance(x, Map) and not x.dtype.is_floating_point:  # it lists pixels
+            return torch.randint(math.prod(sides), (*size, *x.shape), dtype=x.dtype, **options)
         if isinstance(x, Map):
             # White noise alone would average out, and leave pooled keys and cosines near zero.
             regions = torch.randn(self.size[0], 3, 3, x.spacing, **options)
-            rows, columns = (torch.arange(n, device=regions.device) * 3 // n for n in self.size[1:])
-            values = torch.randn(*self.size, x.spacing, **options) + regions[:, rows][:, :, columns]
+            rows, columns = (torch.arange(n, device=regions.device) * 3 // n for n in sides)
+            values = torch.randn(*size, x.spacing, **options) + regions[:, rows][:, :, columns]
             memory = values.new_empty(x.offset + values.numel(), dtype=x.dtype)
             wide = memory[x.offset :].view_as(values).copy_(values.to(self.variant.dtype))
             return wide[..., : math.prod(x.shape)].unflatten(3, x.shape)
@@ -105,7 +114,8 @@ class Trial:
         def leaf(x: Any) -> Any:
             wanted = next(described)
             if isinstance(x, Tensor):
-                x = (x.double() if exact else x).detach().requires_grad_(wanted.requires_grad)
+                x = x.double() if exact and x.is_floating_point() else x
+                x = x.detach().requires_grad_(wanted.requires_grad)
                 inputs.extend([(x, wanted)] * wanted.requires_grad)
             return x
 

@@ -40,7 +40,8 @@ class Variant(NamedTuple):
     def dtype(self) -> torch.dtype:
         """The least precise type that the call computes in."""
         dtypes = [x.dtype for x in leaves(self.arguments) if isinstance(x, Map | Weight)]
-        return max([*dtypes, self.autocast or torch.float64], key=lambda x: torch.finfo(x).eps)
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+        return max([*floats, self.autocast or torch.float64], key=lambda x: torch.finfo(x).eps)
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")

@@ -42,7 +42,7 @@ def _qkv_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor
     layer = (x, norm, *projections, block.num_heads, heads)
     if getattr(block.attend, "__func__", None) is not _WINDOWS or block.scale is None:
         return operators.attention_layer(*layer, block.attend)
-    box = Box(block.window_size, False, block.shift)
+    box = Box.fixed(block.window_size, block.shift)
     box.check()
     return operators.window_layer(*layer, block.bias, box, float(block.scale))
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import operator
-from ..ops.attention import window_attention
+from ..ops.attention import attend_within
 from ..ops.box import Box
 from ..ops.precision import no_autocast
 from ..ops.resample import resample, smooth_pixels
@@ -139,7 +139,7 @@ def window_layer(
     """`attention_layer` for fixed windows, whose q, k and v a kernel may keep to itself."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return window_attention(q, k, v, box.window, box.shift, bias, scale=scale)
+        return attend_within(box, q, k, v, bias, scale=scale)
 
     return attention_layer(x, norm, qkv, proj, num_heads, heads, attend)
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..dispatch import operator, transformed
 from .attention import sliding_attention
-from .box import Box
+from .box import Span
 from .precision import no_autocast, wide_dtype
 
 # The literal form takes its queries in pieces of about this many logits and gathered keys. Their
@@ -77,7 +77,7 @@ def literal_attention(
     """
     height, width, count, heads, size = q.shape[1:]
     side, wide = position.shape[1], wide_dtype(q)
-    neighbours = _neighbours(Box((side + 1) // 2, True), height, width, q.device)
+    neighbours = _neighbours(Span((side + 1) // 2, True), height, width, q.device)
     queries, keys, values = (x.to(wide).flatten(1, 2) for x in (q, k, v))
     table = position.to(wide).flatten(0, 2).permute(1, 2, 0)
 
@@ -115,17 +115,17 @@ def _windows(x: Tensor, pixels: Tensor) -> Tensor:
 
 
 def _neighbours(
-    box: Box, height: int, width: int, device: torch.device
+    span: Span, height: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For (pixels, w²) keys: where each is, its offset's cell, and whether it is on the map."""
 
     def axis(length: int) -> tuple[Tensor, Tensor, Tensor]:
         query = torch.arange(length, device=device)[:, None]
-        key = box.first_key(query, query[-1] + 1) + torch.arange(box.window, device=device)
-        return key.clamp(max=length - 1), box.bias_index(query, key), key < length
+        key = span.first_key(query, query[-1] + 1) + torch.arange(span.window, device=device)
+        return key.clamp(max=length - 1), span.bias_index(query, key), key < length
 
     y, cell_y, seen_y = (each[:, None, :, None] for each in axis(height))
     x, cell_x, seen_x = (each[:, None] for each in axis(width))
-    pairs = y * width + x, cell_y * (2 * box.window - 1) + cell_x, seen_y & seen_x
+    pairs = y * width + x, cell_y * (2 * span.window - 1) + cell_x, seen_y & seen_x
     pixels, cells, seen = (each.flatten(2).flatten(0, 1) for each in pairs)
     return pixels, cells, seen

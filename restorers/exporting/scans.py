@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnzoo.backends.halo_tiles import tiled_axis
 from attnzoo.dispatch import Kernel, use_kernels
-from attnzoo.ops.box import Box
+from attnzoo.ops.box import Box, Span
 from attnzoo.ops.channel import EPSILON, channel_weights
 
 OPSET = op.version
@@ -115,31 +115,37 @@ _TILED_WITH_LSE = _opaque("tiled_with_lse", _tiled(True), 1)
 
 def attention_as_scans() -> AbstractContextManager[Any]:
     """For one trace, in which the layers share their tiles' indices."""
-    axes: dict[tuple[Box, str], tuple[Tensor, ...]] = {}
+    axes: dict[tuple[Span, str], tuple[Tensor, ...]] = {}
 
-    def axis(box: Box, length: int) -> tuple[Tensor, ...]:
-        key = (box, str(length))  # a symbolic size has no hash
+    def axis(span: Span, length: int) -> tuple[Tensor, ...]:
+        key = (span, str(length))  # a symbolic size has no hash
         if key not in axes:
-            tiles = tiled_axis(box, length, torch.device("cpu"))
-            bias_index = torch.where(tiles.seen, tiles.bias_index, 2 * box.window - 1)
+            tiles = tiled_axis(span, length, torch.device("cpu"))
+            bias_index = torch.where(tiles.seen, tiles.bias_index, span.bias_side)
             axes[key] = tiles.queries, tiles.keys, bias_index, tiles.place
         return axes[key]
 
     def box_attention(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, lse: bool
     ) -> tuple[Tensor, Tensor | None]:
-        side = 2 * box.window - 1
         # One more row and column in the table stand for the keys that a query doesn't see.
-        table = q.new_zeros(1, side, side) if bias is None else bias
+        table = q.new_zeros(box.bias_shape(1)) if bias is None else bias
         table = F.pad(table, (0, 1, 0, 1), value=-torch.inf)
-        inputs = (q * scale, k, v, table, *axis(box, q.shape[1]), *axis(box, q.shape[2]))
+        inputs = (
+            q * scale,
+            k,
+            v,
+            table,
+            *axis(box.rows, q.shape[1]),
+            *axis(box.columns, q.shape[2]),
+        )
         if not lse:
             return _TILED(*inputs), None
         both = _TILED_WITH_LSE(*inputs)
         return both[..., :-1], both[..., -1]
 
     return use_kernels(
-        box_attention=Kernel(box_attention),
+        box_attention=Kernel(box_attention, _why_not_box),
         dense_attention=Kernel(_dense_attention, _why_not_dense),
         channel_attention=Kernel(_channel_attention),
     )
@@ -156,6 +162,10 @@ def _channel_attention(q: Tensor, k: Tensor, v: Tensor, temperature: Tensor, bia
     q_length, k_length = (x.square().sum(2).sum(1).sqrt().clamp(min=EPSILON) for x in (q, k))
     cosines = products / q_length[..., None] / k_length[:, :, None]
     return torch.einsum("bhij,byxhj->byxhi", channel_weights(cosines, temperature, bias), v)
+
+
+def _why_not_box(q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, *_: Any) -> str | None:
+    return None if box.plain and q.shape[4] == v.shape[4] else "its loop takes only square tiles"
 
 
 def _why_not_dense(q: Tensor, k: Tensor, *_: Any) -> str | None:

@@ -85,10 +85,10 @@ def sizes():
 
 def heads():
     """The widest head that each attention kernel accepts, with its costliest options."""
-    sliding, alpha, table = Box(15, True), torch.zeros(2), partial(torch.zeros, 1)
+    sliding, alpha, table = Box.around(15), torch.zeros(2), partial(torch.zeros, 1)
     calls = {
         "sliding": ("box_attention", table(29, 29), sliding, 0.1, False),
-        "window": ("box_attention", table(15, 15), Box(8, False, 4), 0.1, False),
+        "window": ("box_attention", table(15, 15), Box.fixed(8, 4), 0.1, False),
         "tea": ("tea_attention", table(29, 29), sliding, 0.1, 4, alpha),
         "tea grid 8": ("tea_attention", table(29, 29), sliding, 0.1, 8, alpha),
         "downsampled grid 8": ("downsampled_attention", 0.1, 8),

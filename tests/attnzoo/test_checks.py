@@ -277,7 +277,7 @@ def test_a_kernel_whose_compiler_was_interrupted_serves_the_next_process(monkeyp
 def test_averages_over_a_large_map_do_not_hide_a_fault_in_bfloat16(monkeypatch):
     @attnzoo.use_backend("portable")
     def blind_to_pooled_keys(q, k, v, bias, box, scale, grid, alpha):
-        local = sliding_attention(q, k, v, box.window, bias=bias, scale=scale)
+        local = sliding_attention(q, k, v, box.rows.window, bias=bias, scale=scale)
         values = average_pool(v, grid)
         return attnzoo.ops.pooled_attention(q, 0 * values, values, scale, local, alpha)
 

@@ -135,7 +135,7 @@ def test_window_layer(seed):
     norm = trained(nn.LayerNorm(dim, eps=1e-2)) if seed % 3 else None
     x = torch.randn(2, dim, draw.randint(1, 35), draw.randint(1, 35)).permute(0, 2, 3, 1)
     layers = [layer and READERS[type(layer)](layer) for layer in (norm, block.qkv, block.proj)]
-    padding, box = Padding(dim // heads, dim // heads), Box(window, False, shift)
+    padding, box = Padding(dim // heads, dim // heads), Box.fixed(window, shift)
     args = (x, *layers, heads, padding, block.bias, box, block.scale)
     assert CPU.kernels["window_layer"].why_not(*args) is None
     found = CPU.kernels["window_layer"].run(*args)
@@ -236,7 +236,7 @@ def test_pooled_attention(shape, grid, blend):
 @torch.no_grad()
 def test_tea_attention(shape, window, dilation, grid):
     bias = torch.randn(shape[3], 2 * window - 1, 2 * window - 1) if grid > 1 else None
-    box, alpha = Box(window, True, 0, dilation), torch.tensor([0.7, -0.4])
+    box, alpha = Box.around(window, dilation), torch.tensor([0.7, -0.4])
     args = (*(sliced(*shape) for _ in "qkv"), bias, box, 0.3, grid, alpha)
     assert CPU.kernels["tea_attention"].why_not(*args) is None
     with use_backend("reference"):

@@ -72,19 +72,19 @@ def assert_agrees(operator, call, inputs, dtype, slack=1):
 @pytest.mark.parametrize(
     ("box", "shape"),
     [
-        (Box(15, True), (1, 9, 35, 1, 30)),
-        (Box(19, True), (1, 34, 3, 1, 16)),
-        (Box(5, True, dilation=2), (1, 17, 5, 2, 10)),
-        (Box(1, True), (2, 3, 2, 1, 1)),
-        (Box(8, False, 4), (2, 8, 16, 2, 32)),
-        (Box(16, False, 8), (1, 9, 26, 1, 45)),
-        (Box(12, False, 5), (1, 19, 6, 1, 16)),
-        (Box(3, False, 1), (1, 7, 14, 1, 128)),
+        (Box.around(15), (1, 9, 35, 1, 30)),
+        (Box.around(19), (1, 34, 3, 1, 16)),
+        (Box.around(5, dilation=2), (1, 17, 5, 2, 10)),
+        (Box.around(1), (2, 3, 2, 1, 1)),
+        (Box.fixed(8, 4), (2, 8, 16, 2, 32)),
+        (Box.fixed(16, 8), (1, 9, 26, 1, 45)),
+        (Box.fixed(12, 5), (1, 19, 6, 1, 16)),
+        (Box.fixed(3, 1), (1, 7, 14, 1, 128)),
     ],
     ids=str,
 )
 def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype, randn):
-    side = 2 * box.window - 1
+    side = 2 * box.rows.window - 1
     inputs = randn(*shape[:3], 3, *shape[3:], dtype=dtype), randn(shape[3], side, side)
     scale = shape[-1] ** -0.5
     assert_agrees(
@@ -95,7 +95,7 @@ def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype,
 @pytest.mark.parametrize("compiled", [False, True])
 def test_in_99_kb_only_gradients_refuse_float32_heads_of_96(compiled, monkeypatch):
     def refusal(q, bias):
-        return q + 1, KERNELS["box_attention"].why_not(q, q, q, bias, Box(3, True), 0.1, False)
+        return q + 1, KERNELS["box_attention"].why_not(q, q, q, bias, Box.around(3), 0.1, False)
 
     monkeypatch.setattr(backend, "WITHOUT_GPU", backend.Hardware(4, 99 * 1024))
     refusal = torch.compile(refusal, fullgraph=True, backend="eager") if compiled else refusal
@@ -110,7 +110,7 @@ def test_in_99_kb_only_gradients_refuse_float32_heads_of_96(compiled, monkeypatc
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("shape", "grid"), [((2, 9, 14, 2, 12), 4), ((1, 2, 7, 1, 40), 5)])
 def test_pooled_branch(shape, grid, dtype, randn):
-    qkv, box = randn(*shape[:3], 3, *shape[3:], dtype=dtype), Box(3, True)
+    qkv, box = randn(*shape[:3], 3, *shape[3:], dtype=dtype), Box.around(3)
     assert_agrees(downsampled_attention, lambda f, x: f(*x.unbind(3), 0.3, grid), [qkv], dtype)
     assert_agrees(
         tea_attention,

@@ -11,8 +11,9 @@ from ..custom_op import box_operator, dense_heads, empty_results
 from ..eager import first_order
 from . import attention_kernels as kernels
 from .backend import CPU
-from .launch import Scratch, new, on_huge_pages, strided, sum_in_order
-from .simd import LANES, whole_vectors
+from .launch import Scratch, new, on_huge_pages, sum_in_order
+from .patches import HeadMap, head_map
+from .simd import LANES
 from .tile_layout import TileLayout, box_tiling
 
 CACHED = 2**21  # bytes of queries, below which a prefetch costs more than it saves
@@ -22,35 +23,33 @@ def _job(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, tiling: TileLayout
 ) -> kernels.AttentionJob:
     """All but the bands. Half precision is widened here."""
-    dtype, (heads, size) = wide_dtype(q), q.shape[3:]
-    padded, (band_rows, rows, columns) = whole_vectors(size), tiling.most_keys
-    index = tiling.bias_index
+    dtype, heads = wide_dtype(q), q.shape[3]
+    (band_rows, rows, columns), index = tiling.most_keys, tiling.bias_index
     if bias is None:
         by_lane = q.new_zeros(LANES, dtype=dtype)
     else:
-        by_lane = bias.to(dtype).flatten(1).gather(1, index.view(1, -1).expand(heads, -1))
-    strip, tile = Scratch(band_rows * columns * padded, dtype), Scratch(LANES * padded, dtype)
+        by_lane = bias.to(dtype).flatten(1).gather(1, index.expand(heads, -1))
+    queries, keys, values = (head_map(x.to(dtype)) for x in (q, k, v))
+    tile = Scratch(LANES * max(keys.padded, values.padded), dtype)
     return kernels.AttentionJob(
-        q=strided(q.to(dtype)),
-        k=strided(k.to(dtype)),
-        v=strided(v.to(dtype)),
+        q=queries,
+        k=keys,
+        v=values,
         rows=tiling.rows,
         columns=tiling.columns,
         bands=None,
         band_count=0,
         widest=columns,
         heads=heads,
-        size=size,
-        padded=padded,
-        dilation=tiling.dilation,
+        masked=tiling.masked,
+        shared=tiling.shared,
         # Narrow heads come into the cache with their neighbours, and a small map is there already.
-        lead=tiling.lead if size >= LANES and q.nbytes > CACHED else 0,
+        ahead=tiling.ahead if values.size >= LANES and q.nbytes > CACHED else 0,
         scale=float(scale),
         bias=by_lane,
-        side=index.shape[1],
         bias_size=index.numel(),
-        keys=strip,
-        values=strip,
+        keys=Scratch(band_rows * columns * keys.padded, dtype),
+        values=Scratch(band_rows * columns * values.padded, dtype),
         queries=tile,
         lanes=tile,
         weights=Scratch(rows * columns * LANES, dtype),
@@ -58,9 +57,9 @@ def _job(
     )
 
 
-def _per_query(x: Tensor) -> tuple[object, ...]:
+def _per_query(x: Tensor) -> HeadMap:
     """(B, heads, H, W) as a map with one channel."""
-    return x, *x.permute(0, 2, 3, 1).stride()
+    return head_map(x.permute(0, 2, 3, 1)[..., None])
 
 
 def _attend(
@@ -74,7 +73,7 @@ def _attend(
     totals = torch.empty_like(lse)
     job = job._replace(bands=bands, band_count=len(bands))
     tasks = len(out) * len(bands) * job.heads
-    kernels.forward(tasks, job, branch, strided(out), _per_query(lse), _per_query(totals))
+    kernels.forward(tasks, job, branch, head_map(out), _per_query(lse), _per_query(totals))
     lse += totals.log_()
 
 
@@ -86,10 +85,13 @@ def _differentiate(
     dlse: Tensor | None,
     *grads: Tensor,
 ) -> Tensor | None:
-    """Fills dq and adds to dk and dv. Returns the gradient of the bias."""
+    """Fills dq, dk and dv. Returns the gradient of the bias."""
+    if tiling.shared:
+        for grad in grads[1:]:
+            grad.zero_()
     batch, height, width, heads, _ = dout.shape
     dlse = dout.new_zeros(()).expand(batch, heads, height, width) if dlse is None else dlse
-    maps = (strided(dout), _per_query(dlse)), tuple(map(strided, grads))
+    maps = (head_map(dout), _per_query(dlse)), tuple(map(head_map, grads))
     scratch = (job.keys, job.values, job.queries, job.weights, Scratch(job.bias_size, dout.dtype))
     entries = 0 if bias is None else bias[0].numel()
     dbias = dout.new_zeros(heads, entries)
@@ -112,7 +114,7 @@ def tiled_forward(
     branch: kernels.Branch | None = None,
 ) -> Tensor:
     """`tiled_attention` on dense heads, without gradients."""
-    out, lse = map(on_huge_pages, empty_results(q))
+    out, lse = map(on_huge_pages, empty_results(q, k, v))
     _attend(_job(q, k, v, bias, scale, tiling), tiling.bands, out, lse, branch)
     return out
 
@@ -136,7 +138,7 @@ class _Attention(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias = ctx.saved_tensors
-        grads = new(q, *q.shape), new(k, *k.shape).zero_(), new(v, *v.shape).zero_()
+        grads = new(q, *q.shape), new(k, *k.shape), new(v, *v.shape)
         job = _job(q, k, v, bias, ctx.scale, ctx.tiling)
         dbias = _differentiate(job, ctx.tiling, bias, dense_heads(dout), None, *grads)
         return *grads, dbias, None, None
@@ -176,12 +178,14 @@ def _box_backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
-    dqkv: Tensor,
+    grads: tuple[Tensor, ...],
 ) -> Tensor | None:
     tiling = box_tiling(box, q.shape[1], q.shape[2], lse.dtype, bias is not None)
-    job, wide = _job(q, k, v, bias, scale, tiling), on_huge_pages(dqkv).zero_().to(lse.dtype)
-    dbias = _differentiate(job, tiling, bias, dout.to(lse.dtype), dlse, *wide.unbind(3))
-    dqkv.copy_(wide)
+    wide = [x if x.dtype == lse.dtype else new(lse, *x.shape) for x in map(on_huge_pages, grads)]
+    job = _job(q, k, v, bias, scale, tiling)
+    dbias = _differentiate(job, tiling, bias, dout.to(lse.dtype), dlse, *wide)
+    for grad, found in zip(grads, wide, strict=True):
+        grad.copy_(found)
     return dbias
 
 

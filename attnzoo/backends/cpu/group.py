@@ -5,37 +5,30 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ...ops.box import Box
+from ...ops.box import Box, Span
 from .attention import tiled_attention
 from .backend import CPU, why_not_float32
-from .simd import LANES
-from .tile_layout import TILE, Axis, TileLayout, box_tiling
+from .tile_layout import TILE, TileLayout, Tiles, box_tiles, layout_of
 
 
 @lru_cache(64)
 def _tiling(window: int, count: int, height: int, width: int) -> TileLayout:
     """Of a map that is `count` times as wide. A tile holds TILE orientations of TILE rows."""
-    box, side = Box(window, True), 2 * window - 1
-    plain = box_tiling(box, height, width, torch.float32, True)
+    span = Span(window, True)
+    side, rows = span.bias_side, box_tiles(span, height, 0)
     query = torch.arange(0, width * count, TILE, device="cpu")
-    pixel, part, keys = query // count, query % count // TILE, min(window, width) * count
-    first = box.first_key(pixel, pixel[-1] + 1)
-    # The bias has a column for each part of a pixel, offset, and orientation of the key.
-    place = (part * side + box.bias_index(pixel, first) + 1) * count - TILE
-    runs = query, torch.full_like(query, TILE), first * count, torch.full_like(query, keys)
-    tiles = torch.stack([*runs, place, first * count % keys], 1)
-    starts = torch.zeros(len(tiles), LANES, dtype=torch.float32, device="cpu")
-
-    column = torch.arange(count // TILE * side * count, device="cpu")[:, None]
-    own = column // (side * count) * TILE + torch.arange(LANES, device="cpu") % TILE
-    turn = (count - 1 - column - own) % count
-    row = plain.bias_index[:, :1] // side
-    return plain._replace(
-        columns=Axis(len(tiles), tiles, starts, window * count),
-        most_keys=(*plain.most_keys[:2], keys),
-        bias_index=((turn * count + own) * side + row) * side + column // count % side,
-        lead=(window // 2 + 1) * count,
-    )
+    pixel, keys = query // count, min(window, width) * count
+    first = span.first_key(pixel, pixel[-1] + 1) * count
+    every = torch.ones_like(query)
+    runs = query, every * TILE, first, every * keys, first % keys, first + keys
+    # The bias is (orientation of the key from the query's, of the query, row, column).
+    key = first[:, None, None] + torch.arange(keys, device="cpu")[:, None]
+    own = query[:, None, None] % count + torch.arange(TILE, device="cpu")
+    table = (key - own) % count * count + own
+    entries = table * side**2 + span.bias_index(pixel[:, None, None], key // count)
+    columns = Tiles(torch.stack(runs, 1), torch.zeros_like(own[:, 0]), entries)
+    box = Box(span, Span(window * count, True))
+    return layout_of(box, [rows], [columns], (height, width * count), torch.float32, side)
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, biases: Tensor, _: float) -> str | None:

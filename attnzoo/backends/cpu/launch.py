@@ -91,10 +91,11 @@ def strided(x: Tensor) -> tuple[Any, ...]:
 
 def on_huge_pages(x: Tensor) -> Tensor:
     """Asks Linux for huge pages under a large new tensor, which saves most of its page faults."""
-    if x.nbytes >= ALWAYS_FRESH and sys.platform == "linux":
-        skipped = -x.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
-        _torch.madvise(start, size, mmap.MADV_HUGEPAGE)
+    memory = x.untyped_storage()
+    if memory.nbytes() >= ALWAYS_FRESH and sys.platform == "linux":
+        skipped = -memory.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(memory.data_ptr() + skipped)
+        _torch.madvise(start, ctypes.c_size_t(memory.nbytes() - skipped), mmap.MADV_HUGEPAGE)
     return x
 
 

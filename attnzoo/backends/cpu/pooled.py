@@ -22,7 +22,11 @@ MOST_KEYS = 2**14  # more would not stay in cache from one tile to the next
 def _why_not_attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
     if reason := why_not_float32(q, k, v):
         return reason
-    if q.ndim != 5 or not k.shape == v.shape == (len(q), *k.shape[1:3], *q.shape[3:]):
+    if (
+        q.ndim != 5
+        or k.shape != (len(q), *v.shape[1:3], *q.shape[3:])
+        or v.shape[:4] != k.shape[:4]
+    ):
         return "q, k and v don't match"
     return f"it takes at most {MOST_KEYS} keys" if k.shape[1] * k.shape[2] > MOST_KEYS else None
 

@@ -7,18 +7,19 @@ ring: as it moves right, those that come into reach take the slots of those that
 
 from typing import Any, NamedTuple
 
-from .patches import gather, scatter
+from .patches import clear, gather, scatter
 from .simd import LANES, inline, load, splat, store, where
 
 
 class Tile(NamedTuple):
-    """One axis of a tile: a row of `Axis.tiles`, and one of `Axis.starts`."""
+    """One axis of a tile: a row of each of `Axis`'s tables."""
 
     queries: Any
     keys: Any
-    place: Any
     first_slot: Any
+    next_key: Any
     starts: Any
+    places: Any
 
 
 @inline
@@ -27,18 +28,19 @@ def task_place(job, task):
     band, image = task // job.heads % job.band_count, task // job.heads // job.band_count
     first, end = job.bands[2 * band], job.bands[2 * band + 1]
     top, bottom = tile_at(job.rows, first).keys, tile_at(job.rows, end - 1).keys
-    rows = (bottom[0] - top[0]) // job.dilation + bottom[1]
+    rows = (bottom[0] - top[0]) // job.rows.dilation + bottom[1]
     return image, task % job.heads, first, end, (top[0], rows)
 
 
 @inline
 def tile_at(axis, index):
     row = axis.tiles + 6 * index
-    return Tile((row[0], row[1]), (row[2], row[3]), row[4], row[5], axis.starts + index * LANES)
+    starts, places = axis.starts + index * LANES, axis.places + index * axis.places_step
+    return Tile((row[0], row[1]), (row[2], row[3]), row[4], row[5], starts, places)
 
 
 @inline
-def slot_of(x, j):
+def _slot_of(x, j):
     slot = x.first_slot + j
     return slot if slot < x.keys[1] else slot - x.keys[1]
 
@@ -50,47 +52,71 @@ def _kept(job, column):
         return 0
     before, width = tile_at(job.columns, column - 1).keys
     first, count = tile_at(job.columns, column).keys
-    moved, other_grid = divmod(first - before, job.dilation)
+    moved, other_grid = divmod(first - before, job.columns.dilation)
     return 0 if other_grid or count != width else max(width - moved, 0)
 
 
 @inline
 def _key_columns(job, image, head, band, x, j, end):
-    """The strip's columns from j to `end` or the ring's end: their patch, slot and count."""
-    slot = slot_of(x, j)
-    count = min(end - j, x.keys[1] - slot)
-    at = (image, head, band, (x.keys[0] + j * job.dilation, count), job.dilation)
-    return at, slot * job.padded, count
+    """The strip's columns from j to `end` or the ring's end: their patch and their slot."""
+    slot, dilation = _slot_of(x, j), (job.rows.dilation, job.columns.dilation)
+    columns = (x.keys[0] + j * dilation[1], min(end - j, x.keys[1] - slot))
+    return (image, head, band, columns, dilation), slot
+
+
+@inline
+def _on_map(job, at, x):
+    """The part of a patch that is not zero padding, and how many keys into the patch it starts."""
+    rows, above = _clipped(at[2], job.rows)
+    columns, left = _clipped(at[3], job.columns)
+    return (at[0], at[1], rows, columns, at[4]), above * x.keys[1] + left
+
+
+@inline
+def _clipped(run, axis):
+    first, count = run
+    if first >= 0 and first + (count - 1) * axis.dilation < axis.length:
+        return run, 0
+    before = max(-(first // axis.dilation), 0)
+    end = min(-((first - axis.length) // axis.dilation), count)
+    return (first + before * axis.dilation, max(end - before, 0)), before
 
 
 @inline
 def keys_in_strip(job, band, y, x):
-    return (y.keys[0] - band[0]) // job.dilation * x.keys[1] * job.padded, y.keys[1] * x.keys[1]
+    """The first of a tile's keys, and their count."""
+    return (y.keys[0] - band[0]) // job.rows.dilation * x.keys[1], y.keys[1] * x.keys[1]
 
 
 @inline
 def load_strip(job, image, head, band, column):
     x = tile_at(job.columns, column)
-    for j in range(x.keys[1]):
-        store(job.masks + j * LANES, hidden_lanes(x, j, job.columns.window))
+    for j in range(x.keys[1] if job.masked else 0):
+        store(job.masks + _slot_of(x, j) * LANES, hidden_lanes(x, j, job.columns.window))
     j = _kept(job, column)
     while j < x.keys[1]:
-        at, slot, count = _key_columns(job, image, head, band, x, j, x.keys[1])
-        j += count
-        gather(job.k, at, job.keys + slot, x.keys[1], job.size, job.padded)
-        gather(job.v, at, job.values + slot, x.keys[1], job.size, job.padded)
+        at, slot = _key_columns(job, image, head, band, x, j, x.keys[1])
+        real, skipped = _on_map(job, at, x)
+        j += at[3][1]
+        for source, strip in ((job.k, job.keys), (job.v, job.values)):
+            if real[2][1] < at[2][1] or real[3][1] < at[3][1]:
+                clear(source, at, strip + slot * source.padded, x.keys[1])
+            gather(source, real, strip + (slot + skipped) * source.padded, x.keys[1])
 
 
 @inline
 def flush_strip(job, image, head, band, column, grads, sums):
-    """Adds the gradients of the keys and values that now leave the strip to their maps."""
+    """Moves the gradients of the keys and values that now leave the strip to their maps."""
     x = tile_at(job.columns, column)
     j, leaving = 0, x.keys[1] - _kept(job, column + 1)
     while j < leaving:
-        at, slot, count = _key_columns(job, image, head, band, x, j, leaving)
-        j += count
+        at, slot = _key_columns(job, image, head, band, x, j, leaving)
+        real, skipped = _on_map(job, at, x)
+        j += at[3][1]
         for i in range(2):
-            scatter(grads[i], at, sums[i] + slot, x.keys[1], job.size, job.padded, True)
+            grad = grads[i]
+            scatter(grad, real, sums[i] + (slot + skipped) * grad.padded, x.keys[1], job.shared)
+            clear(grad, at, sums[i] + slot * grad.padded, x.keys[1])
 
 
 @inline

@@ -161,7 +161,9 @@ def _why_not(
     (heads, bias, box, _), dim = rest, x.shape[-1]
     if torch.is_grad_enabled():
         return "a backward pass needs q, k and v"
-    if box.window not in WINDOWS or dim > WIDEST:
+    if not box.plain or box.rows.dilation > 1:
+        return "it takes only Swin's square windows"
+    if box.rows.window not in WINDOWS or dim > WIDEST:
         return "separate kernels are faster at this size"
     if reason := (
         why_not_float32(x, bias)
@@ -187,7 +189,7 @@ def _run(
     scale: float,
 ) -> Tensor:
     batch, height, width, dim = x.shape
-    window, offset = box.window, box.offset
+    window, offset = box.rows.window, box.rows.offset
     down, across = (-(-(side + offset) // window) for side in (height, width))
     bias = x.new_zeros(box.bias_shape(heads)) if bias is None else bias
     widths = min(window - offset, width), window, (width + offset - 1) % window + 1

@@ -22,14 +22,14 @@ class _Call:
     ) -> None:
         batch, height, width, heads, dim = q.shape
         inputs, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
-        geometry = (box.window, box.sliding, box.offset, box.dilation)
+        geometry = (box.rows.window, bool(box.sliding), box.rows.offset, box.rows.dilation)
         self.plan = plan = BoxPlan(*geometry, heads, dim, block_size(dim), *spacings)
         if bias is not None:
             margin = (plan.bias_side - bias.shape[-1]) // 2
             bias = (F.pad(bias.float(), (margin,) * 4) if margin else bias.float()).contiguous()
         self.inputs, self.scale = (*inputs, bias), scale
         self.sizes = (height, width, plan.tiles(height), plan.tiles(width))
-        self.grids = batch * box.dilation**2
+        self.grids = batch * plan.dilation**2
         self.tiles = self.grids * self.sizes[2] * self.sizes[3]
         row_bytes = plan.block * q.element_size()
         self.stages = 3 if row_bytes <= 128 else 1
@@ -70,11 +70,11 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
-    dqkv: Tensor,
+    grads: tuple[Tensor, ...],
     gain: Tensor | None = None,
 ) -> Tensor | None:
     call = _Call(q, k, v, bias, box, scale)
-    plan = call.plan
+    plan, dqkv = call.plan, grads[0]
     if plan.slots == 1 and not plan.sliding:
         pair_tensors: tuple[Tensor | None, ...] = (None, lse, dlse, dout, dqkv)
     else:
@@ -103,6 +103,8 @@ def backward(
 def why_not(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, *_: Any
 ) -> str | None:
+    if box is not None and not (box.plain and q.shape == v.shape):
+        return "it takes only square windows without a halo, and q, k and v of one shape"
     if not 1e-6 < scale < 1e6:
         return f"its mask needs a scale between 1e-6 and 1e6, not {scale}"
     return why_not_dtype(q.dtype) or why_not_head(q) or why_not_gradients(q, k, v, bias)

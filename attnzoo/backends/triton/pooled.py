@@ -65,7 +65,7 @@ class _Pooled(torch.autograd.Function):
         fused, dbias, tiles = local is not None, None, cdiv(height * width, 64)
         if fused:
             inputs = (q, k, v, bias, ctx.box, ctx.scale)
-            dbias = sliding.backward(*inputs, local, lse, dout, None, dqkv, alpha)
+            dbias = sliding.backward(*inputs, local, lse, dout, None, dqkv.unbind(3), alpha)
         splits = splits_for(q, batch * heads, 4, tiles)
         partial = pooled.new_empty(splits, *pooled.shape)
         dalpha = pooled.new_empty(batch * heads * splits, 2)
