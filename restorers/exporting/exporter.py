@@ -12,6 +12,7 @@ import torch
 from torch.export import Dim
 
 import attnzoo
+from attnzoo.blocks.base import positive
 from restorers.configs.fields import Names, Source
 from restorers.files import write_atomically
 from restorers.models import Restorer
@@ -48,6 +49,7 @@ def export(
     model: torch.nn.Module | Source,
     path: Source,
     *,
+    size: tuple[int, int] | None = None,
     overwrite: bool = False,
     blocks: Names = None,
 ) -> Exported:
@@ -56,6 +58,7 @@ def export(
     Args:
         model: A restorer, or anything that `load` opens.
         path: The .onnx file.
+        size: The (height, width) of the one image that the file takes instead, as for TensorRT.
         overwrite: Whether to replace an earlier one.
         blocks: As for `load`.
     """
@@ -64,6 +67,10 @@ def export(
         raise ValueError(f"the output must be a file whose name ends in .onnx, not {path}")
     if path.exists() and not overwrite:
         raise ValueError(f"{path} exists: pass --overwrite to replace it")
+    if size is not None:
+        if not isinstance(size, tuple | list) or len(size) != 2:
+            raise ValueError(f"size must be (height, width), not {size!r}")
+        size = positive("the height", size[0]), positive("the width", size[1])
     opened = open_model(model, blocks=blocks, default_scale=1)
     net = opened.to(torch.device("cpu"), copy=True).net.eval()
     if not isinstance(net, Restorer):
@@ -73,15 +80,16 @@ def export(
     path.parent.mkdir(parents=True, exist_ok=True)
     note("Exporting, which takes a few seconds for each layer")
     with torch.no_grad():
-        content = _translated(net)
-        difference = _checked(content, net)
+        content = _translated(net, size)
+        difference = _checked(content, net, size)
     write_atomically(path, content)
     return Exported(path, scans.OPSET, difference)
 
 
-def _translated(net: Restorer) -> bytes:
-    image = torch.empty(_TRACED[0], net.in_channels, *_TRACED[1:])
-    dynamic = dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
+def _translated(net: Restorer, size: tuple[int, int] | None) -> bytes:
+    batch, *sides = (1, *size) if size else _TRACED
+    image = torch.empty(batch, net.in_channels, *sides)
+    dynamic = None if size else dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
     try:
         with _quiet(), attnzoo.use_backend("portable"), scans.attention_as_scans():
             traced = torch.export.export(net, (image,), dynamic_shapes=(dynamic,), strict=False)
@@ -97,10 +105,11 @@ def _translated(net: Restorer) -> bytes:
     except Exception as error:
         raise ValueError(f"the model can't be exported for every size: {_cause(error)}") from error
     graph, times = program.model.graph, f"{net.scale}*" * (net.scale > 1)
-    graph.inputs[0].shape = ir.Shape(["batch", net.in_channels, "height", "width"])
-    graph.outputs[0].shape = ir.Shape(
-        ["batch", net.out_channels, f"{times}height", f"{times}width"]
-    )
+    if size is None:
+        graph.inputs[0].shape = ir.Shape(["batch", net.in_channels, "height", "width"])
+        graph.outputs[0].shape = ir.Shape(
+            ["batch", net.out_channels, f"{times}height", f"{times}width"]
+        )
     # Each node remembers the source lines that made it, with the user's paths.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     program.model.metadata_props.update(scale=str(net.scale))
@@ -119,13 +128,13 @@ def _refuse_adaptive_pooling(graph: torch.fx.Graph) -> None:
             )
 
 
-def _checked(content: bytes, net: Restorer) -> float:
+def _checked(content: bytes, net: Restorer, size: tuple[int, int] | None) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure comes as an exception too
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     generator, differences = torch.Generator().manual_seed(0), []
-    for batch, height, width in _CHECKED:
+    for batch, height, width in [(1, *size)] if size else _CHECKED:
         image = torch.rand(batch, net.in_channels, height, width, generator=generator)
         wanted = net(image)
         if not wanted.isfinite().all():
