@@ -1,7 +1,8 @@
 """Interchangeable attention blocks for image restoration."""
 
 from . import fusion, ops, symmetry, testing
-from .blocks import Attention, QKVAttention
+from .blocks import Attention, QKVAttention, QKVOptions
+from .channels_first import ChannelsFirst
 from .counting import macs
 from .dispatch import backend_status, explain_backends, record_backends, use_backend
 from .dispatch.verdicts import KernelWarning
@@ -12,9 +13,11 @@ __all__ = [
     "Adapter",
     "Attention",
     "BlockInfo",
+    "ChannelsFirst",
     "HostAttention",
     "KernelWarning",
     "QKVAttention",
+    "QKVOptions",
     "SwapReport",
     "backend_status",
     "build",

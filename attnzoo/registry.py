@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack, get_args, get_origin
 
 from torch import nn
 
@@ -28,6 +28,7 @@ class BlockInfo:
     complexity: str
     symmetries: frozenset[str]
     options: dict[str, Any]
+    departures: str = ""
 
 
 _blocks: dict[str, BlockInfo] = {}  # by name and by alias
@@ -42,6 +43,7 @@ def register(
     paper: str = "",
     complexity: str = "",
     symmetries: Iterable[str] = (),
+    departures: str = "",
 ) -> Callable[[Block], Block]:
     """Class decorator for a module that takes `dim` and keeps the shape (B, H, W, dim).
 
@@ -51,6 +53,7 @@ def register(
         paper: Where it comes from, for `info` and `attnzoo list`.
         complexity: Its cost in the pixels N, likewise.
         symmetries: Any of "translation", "rotation" and "flip", with the default options.
+        departures: Where it differs from its paper, for `info` and `attnzoo list`.
     """
     if not isinstance(name, str):
         raise TypeError('register needs a name: write @attnzoo.register("my_block")')
@@ -62,11 +65,7 @@ def register(
     def add(cls: Block) -> Block:
         if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
             raise TypeError(f"block {name!r} must be a subclass of torch.nn.Module")
-        options = {
-            parameter.name: parameter.default
-            for parameter in inspect.signature(cls).parameters.values()
-            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        }
+        options = _options(cls)
         if "dim" not in options:
             raise TypeError(f"{cls.__name__}.__init__ must take the channel count as `dim`")
         del options["dim"]
@@ -76,12 +75,31 @@ def register(
                 raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
         entry = BlockInfo(
-            keys[0], cls, tuple(keys[1:]), summary, paper, complexity, declared, options
+            keys[0], cls, tuple(keys[1:]), summary, paper, complexity, declared, options, departures
         )
         _blocks.update(dict.fromkeys(keys, entry))
         return cls
 
     return add
+
+
+def _options(cls: type) -> dict[str, Any]:
+    """Each argument's default. `**options: Unpack[...]` stands for those of a base class."""
+    options = {}
+    for parameter in inspect.signature(cls).parameters.values():
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            options[parameter.name] = parameter.default
+        elif keys := _unpacked(parameter):
+            bases = [_options(base) for base in cls.__bases__]
+            inherited = {key: default for base in bases[::-1] for key, default in base.items()}
+            options |= {key: inherited.get(key, parameter.empty) for key in keys}
+    return options
+
+
+def _unpacked(parameter: inspect.Parameter) -> list[str]:
+    if parameter.kind is parameter.VAR_KEYWORD and get_origin(parameter.annotation) is Unpack:
+        return list(get_args(parameter.annotation)[0].__annotations__)
+    return []
 
 
 def _path(cls: type) -> str:
@@ -110,7 +128,7 @@ def build(name: str, dim: int, **options: Any) -> Any:
     """
     entry = info(name)
     parameters = inspect.signature(entry.cls).parameters.values()
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+    if all(_unpacked(each) for each in parameters if each.kind is each.VAR_KEYWORD):
         for option in options.keys() - entry.options.keys():
             raise unknown(f"{entry.name} option", option, entry.options)
     block = entry.cls(dim=dim, **options)
@@ -140,7 +158,8 @@ def spec(block: nn.Module) -> dict[str, Any]:
     """The name and options with which `build` makes this `block` again."""
     entry = next((entry for entry in _blocks.values() if entry.cls is type(block)), None)
     if entry and entry.cls in BUILT_IN:
-        return {"name": entry.name} | {option: getattr(block, option) for option in entry.options}
+        values = vars(block) | getattr(block, "qkv_options", {})
+        return {"name": entry.name} | {option: values[option] for option in entry.options}
     # Another author's attributes need not mirror their arguments, so those are remembered.
     if "_built_as" in vars(block):
         return dict(vars(block)["_built_as"])

@@ -1,10 +1,13 @@
+from typing import Unpack
+
 import torch
 from torch import Tensor, nn
 
 from ..dispatch.fusable import fusable
 from ..ops import resample
 from ..registry import register
-from .base import positive
+from .base import odd
+from .heads import QKVOptions
 from .sliding import TEAFORMER, SlidingAttention
 
 
@@ -13,8 +16,7 @@ class Offsets(nn.Module):
 
     def __init__(self, dim: int, kernel_size: int, window_size: int) -> None:
         super().__init__()
-        if positive("offset_kernel", kernel_size) % 2 == 0:
-            raise ValueError(f"offset_kernel must be odd, not {kernel_size}")
+        odd("offset_kernel", kernel_size)
         self.radius = max(window_size // 2, 1)
         self.key = nn.Parameter(torch.zeros(dim, 1, kernel_size, kernel_size))
         self.value = nn.Parameter(torch.zeros(dim, 1, kernel_size, kernel_size))
@@ -38,7 +40,7 @@ class AdaptiveAttention(SlidingAttention):
     """Sliding attention over keys and values moved by learned offsets (TEAFormer, eq. 5).
 
     Args:
-        dim, num_heads, window_size, dilation, rel_pos_bias: As for `SlidingAttention`.
+        dim, num_heads, window_size, dilation, rel_pos_bias, **options: As for `SlidingAttention`.
         offset_kernel: The side of the depthwise convolution that predicts the offsets.
     """
 
@@ -51,6 +53,7 @@ class AdaptiveAttention(SlidingAttention):
         dilation: int = 1,
         rel_pos_bias: bool | str = True,
         offset_kernel: int = 3,
+        **options: Unpack[QKVOptions],
     ) -> None:
         super().__init__(
             dim,
@@ -58,6 +61,7 @@ class AdaptiveAttention(SlidingAttention):
             window_size=window_size,
             dilation=dilation,
             rel_pos_bias=rel_pos_bias,
+            **options,
         )
         self.offset_kernel = offset_kernel
         self.offsets = Offsets(dim, offset_kernel, window_size)

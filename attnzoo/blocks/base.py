@@ -41,7 +41,7 @@ class Attention(nn.Module):
             f"size=(H, W), but got {tuple(x.shape)}" + (f" with size={size}" if size else "")
         )
         if x.ndim == 4 and x.shape[1] == dim:
-            message += ". For a (B, C, H, W) tensor, pass x.permute(0, 2, 3, 1)"
+            message += ". For (B, C, H, W), use ChannelsFirst or pass x.permute(0, 2, 3, 1)"
         raise ValueError(message)
 
     def macs(self, height: int, width: int) -> int:
@@ -58,6 +58,18 @@ class Attention(nn.Module):
 def positive(name: str, value: int) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
+    return value
+
+
+def odd(name: str, value: int) -> int:
+    if positive(name, value) % 2 == 0:
+        raise ValueError(f"{name} must be odd, not {value}")
+    return value
+
+
+def probability(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value < 1:
+        raise ValueError(f"{name} must be a number from 0 to below 1, not {value!r}")
     return value
 
 

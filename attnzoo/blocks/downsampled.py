@@ -1,3 +1,5 @@
+from typing import Unpack
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from ..ops.pooling import downsampled_attention, pooled_attention
 from ..registry import SYMMETRIES, register
 from ..suggest import unknown
 from .base import positive
+from .heads import QKVOptions
 from .qkv import QKVAttention
 from .sliding import TEAFORMER
 
@@ -70,15 +73,21 @@ class DownsampledAttention(QKVAttention):
     """Every query attends to a small grid of pooled keys and values (TEAFormer, eq. 6).
 
     Args:
-        dim, num_heads: As for `QKVAttention`.
+        dim, num_heads, **options: As for `QKVAttention`.
         grid: The grid's side.
         pool: "avg", or "polyphase" or "slots", which commute with shifts.
     """
 
     def __init__(
-        self, dim: int, *, num_heads: int | None = None, grid: int = 4, pool: str = "avg"
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        grid: int = 4,
+        pool: str = "avg",
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads)
+        super().__init__(dim, num_heads=num_heads, **options)
         self.grid, self.pool = positive("grid", grid), pool
         self.pooling = learned_pooling(pool, dim, grid)
 

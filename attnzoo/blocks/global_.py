@@ -1,3 +1,5 @@
+from typing import Unpack
+
 import torch
 from torch import Tensor
 
@@ -5,6 +7,7 @@ from ..ops import full_attention
 from ..ops.precision import wide_dtype
 from ..registry import SYMMETRIES, register
 from ..suggest import unknown
+from .heads import QKVOptions
 from .qkv import QKVAttention
 
 POSITIONS = ("sinusoid", "none")
@@ -15,14 +18,19 @@ class GlobalAttention(QKVAttention):
     """Every query attends to every key, after a position encoding is added.
 
     Args:
-        dim, num_heads: As for `QKVAttention`.
+        dim, num_heads, **options: As for `QKVAttention`.
         position: "sinusoid" or "none".
     """
 
     def __init__(
-        self, dim: int, *, num_heads: int | None = None, position: str | None = "sinusoid"
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        position: str | None = "sinusoid",
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads)
+        super().__init__(dim, num_heads=num_heads, **options)
         self.position = position or "none"
         if self.position not in POSITIONS:
             raise unknown("position", self.position, POSITIONS)

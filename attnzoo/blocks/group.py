@@ -1,8 +1,11 @@
+from typing import Unpack
+
 from torch import Tensor, nn
 
 from ..dispatch.fusable import fusable
 from ..registry import SYMMETRIES, register
 from .group_layers import GroupLayer, OrientedWindows
+from .heads import QKVOptions
 from .qkv import QKVAttention
 
 
@@ -17,7 +20,7 @@ class GroupAttention(QKVAttention):
     """Lifts the map to its turns and flips, attends across them, and averages (GE-ViT).
 
     Args:
-        dim, num_heads: As for `QKVAttention`.
+        dim, num_heads, **options: As for `QKVAttention`.
         group: "d4" for rotations and flips, or "c4" for rotations alone.
         window_size: The window's side, an odd number.
         encoding: The position term: "gevit", or the earlier "gsa", which is not equivariant.
@@ -33,8 +36,9 @@ class GroupAttention(QKVAttention):
         window_size: int = 7,
         encoding: str = "gevit",
         form: str = "tied",
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads)
+        super().__init__(dim, num_heads=num_heads, **options)
         self.group, self.window_size, self.encoding, self.form = group, window_size, encoding, form
         # The lift's projection would feed another, and the group layer's can follow the mean.
         self.lift = OrientedWindows(dim, self.num_heads, group, window_size, form, None)

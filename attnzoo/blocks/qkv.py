@@ -1,28 +1,32 @@
 """What blocks with queries, keys and values share."""
 
+from typing import Unpack
+
 import torch
 from torch import Tensor, nn
 
 from ..dispatch.fusable import fusable
-from .base import Attention, head_count
+from .heads import MultiHead, QKVOptions
 
 INIT_STD = 0.02
 
 
-class QKVAttention(Attention):
+class QKVAttention(MultiHead):
     """Projects to q, k and v, calls `attend`, and projects back. Subclasses write `attend`.
 
     Args:
         dim: The channels.
         num_heads: By default, the divisor of `dim` whose heads are nearest 32 wide.
+        qkv_bias: Whether the projection to q, k and v has a bias. True by default.
+        qk_norm: Whether each head of q and of k goes through a LayerNorm. False by default.
+        proj_drop: The dropout rate of the result. 0 by default.
     """
 
-    def __init__(self, dim: int, *, num_heads: int | None = None) -> None:
-        super().__init__(dim)
-        self.num_heads = head_count(dim, num_heads)
-        self.head_dim = dim // self.num_heads
-        self.scale = self.head_dim**-0.5
-        self.qkv = swin_linear(dim, 3 * dim)
+    def __init__(
+        self, dim: int, *, num_heads: int | None = None, **options: Unpack[QKVOptions]
+    ) -> None:
+        super().__init__(dim, num_heads=num_heads, **options)
+        self.qkv = swin_linear(dim, 3 * dim, self.qkv_options["qkv_bias"])
         self.proj = swin_linear(dim, dim)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -32,21 +36,29 @@ class QKVAttention(Attention):
     @fusable
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(3, (3, self.num_heads, self.head_dim)).unbind(3)
-        return self.proj(self.attend(q, k, v).flatten(3))
+        q, k = self.apply_qk_norm(q, k)
+        return self.apply_proj_drop(self.proj(self.attend(q, k, v).flatten(3)))
 
     def macs_with(self, height: int, width: int, keys: int) -> int:
         """The MACs of both projections, and of attention to this many `keys` for each query."""
         return height * width * self.dim * (4 * self.dim + 2 * keys)
 
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}, num_heads={self.num_heads}"
 
-
-def swin_linear(inputs: int, outputs: int) -> nn.Linear:
+def swin_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     """A linear layer, initialised as in Swin."""
     linear = nn.Linear(inputs, outputs)
     nn.init.normal_(linear.weight, std=INIT_STD)
     nn.init.zeros_(linear.bias)
+    if not bias:  # only now, so that a seed gives the same weights either way
+        linear.register_parameter("bias", None)
+    return linear
+
+
+def last_outputs(linear: nn.Linear, count: int) -> nn.Linear:
+    """Cuts a layer down to its last outputs."""
+    linear.out_features = count
+    for name, weight in list(linear.named_parameters()):
+        setattr(linear, name, nn.Parameter(weight.detach()[-count:].clone()))
     return linear
 
 

@@ -1,9 +1,13 @@
+from typing import Unpack
+
 from torch import Tensor
 
 from ..ops import sliding_attention
 from ..ops.box import Box
 from ..registry import SYMMETRIES, register
+from .base import positive
 from .bias import relative_bias
+from .heads import QKVOptions
 from .qkv import QKVAttention
 
 TEAFORMER = "Hu et al. 2025 (TEAFormer)"
@@ -22,7 +26,7 @@ class SlidingAttention(QKVAttention):
     This is neighborhood attention.
 
     Args:
-        dim, num_heads: As for `QKVAttention`.
+        dim, num_heads, **options: As for `QKVAttention`.
         window_size: The window's side, an odd number.
         dilation: The step between its keys.
         rel_pos_bias: Whether a table by offset is learned. "local" starts it favouring near keys.
@@ -36,9 +40,10 @@ class SlidingAttention(QKVAttention):
         window_size: int = 15,
         dilation: int = 1,
         rel_pos_bias: bool | str = True,
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads)
-        Box.around(window_size, dilation).check()
+        super().__init__(dim, num_heads=num_heads, **options)
+        Box.around(positive("window_size", window_size), positive("dilation", dilation)).check()
         self.window_size, self.dilation = window_size, dilation
         self.rel_pos_bias = rel_pos_bias
         self.bias = relative_bias(rel_pos_bias, self.num_heads, window_size)

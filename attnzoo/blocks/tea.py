@@ -1,3 +1,5 @@
+from typing import Unpack
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from ..registry import register
 from .adaptive import Offsets
 from .base import positive, switch
 from .downsampled import POOL_SYMMETRIES, learned_pooling
+from .heads import QKVOptions
 from .sliding import TEAFORMER, SlidingAttention
 
 
@@ -15,7 +18,7 @@ class TEAttention(SlidingAttention):
     """Adaptive sliding plus downsampled attention, on shared q, k and v (TEAFormer, eq. 7).
 
     Args:
-        dim, num_heads, window_size, dilation, rel_pos_bias: As for `SlidingAttention`.
+        dim, num_heads, window_size, dilation, rel_pos_bias, **options: As for `SlidingAttention`.
         offset_kernel: As for `AdaptiveAttention`.
         grid, pool: As for `DownsampledAttention`.
         adaptive: Whether keys and values are resampled at learned offsets.
@@ -33,6 +36,7 @@ class TEAttention(SlidingAttention):
         grid: int = 4,
         pool: str = "avg",
         adaptive: bool = True,
+        **options: Unpack[QKVOptions],
     ) -> None:
         super().__init__(
             dim,
@@ -40,6 +44,7 @@ class TEAttention(SlidingAttention):
             window_size=window_size,
             dilation=dilation,
             rel_pos_bias=rel_pos_bias,
+            **options,
         )
         self.offset_kernel, self.adaptive = offset_kernel, switch("adaptive", adaptive)
         self.grid, self.pool = positive("grid", grid), pool

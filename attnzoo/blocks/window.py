@@ -1,3 +1,5 @@
+from typing import Unpack
+
 from torch import Tensor
 
 from ..ops import window_attention
@@ -5,6 +7,7 @@ from ..ops.box import Box
 from ..registry import register
 from .base import positive
 from .bias import relative_bias
+from .heads import QKVOptions
 from .qkv import QKVAttention
 
 
@@ -13,7 +16,7 @@ class WindowAttention(QKVAttention):
     """Attention within fixed windows, which every second layer shifts by half (Swin).
 
     Args:
-        dim, num_heads: As for `QKVAttention`.
+        dim, num_heads, **options: As for `QKVAttention`.
         window_size: The window's side.
         shift: Where the windows start. By default, half a window if `layer_index` is odd.
         rel_pos_bias: Whether a table by offset is learned. "local" starts it favouring near keys.
@@ -29,8 +32,9 @@ class WindowAttention(QKVAttention):
         shift: int | None = None,
         rel_pos_bias: bool | str = True,
         layer_index: int = 0,
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads)
+        super().__init__(dim, num_heads=num_heads, **options)
         self.window_size = self.multiple = positive("window_size", window_size)
         self.shift = layer_index % 2 * (window_size // 2) if shift is None else shift
         Box.fixed(window_size, self.shift).check()

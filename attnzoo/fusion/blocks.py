@@ -1,5 +1,6 @@
 """The fusions for our blocks. Each gives its block's formula, or None to let that run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,21 +34,43 @@ def _projections(block: Any) -> tuple[Linear, Linear] | None:
     return None if qkv is None or proj is None or qkv.weight.shape[1] != block.dim else (qkv, proj)
 
 
-def _qkv_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+def _with_proj_drop(fusion: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    """Dropout comes between the projection and the residual, so those two can't then be fused."""
+
+    def fused(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+        if norm is not None and block.training and block.qkv_options["proj_drop"]:
+            return None
+        y = fusion(block, x, norm)
+        return None if y is None else block.apply_proj_drop(y)
+
+    return fused
+
+
+def _qk_norm(block: Any, heads: Padding, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    if not block.qkv_options["qk_norm"]:
+        return q, k
+    q, k = block.apply_qk_norm(heads.crop(q), heads.crop(k))
+    return heads.pad(q), heads.pad(k)
+
+
+def _qkv_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
     if (projections := _projections(block)) is None:
         return None
     # A subclass's `attend` may be wrong for padded heads, so `pads_heads` is not inherited.
     pads = type(block).__dict__.get("pads_heads", type(block) in _PADS_HEADS)
     heads = aligned(block.head_dim, x) if pads else Padding(block.head_dim, block.head_dim)
     layer = (x, norm, *projections, block.num_heads, heads)
-    if getattr(block.attend, "__func__", None) is not _WINDOWS or block.scale is None:
-        return operators.attention_layer(*layer, block.attend)
+    windows = getattr(block.attend, "__func__", None) is _WINDOWS and block.scale is not None
+    if not windows or block.qkv_options["qk_norm"]:
+        return operators.attention_layer(
+            *layer, lambda q, k, v: block.attend(*_qk_norm(block, heads, q, k), v)
+        )
     box = Box.fixed(block.window_size, block.shift)
     box.check()
     return operators.window_layer(*layer, block.bias, box, float(block.scale))
 
 
-def _channel_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+def _channel_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
     projections, conv = _projections(block), read_depthwise(block.depthwise)
     if projections is None or conv is None:
         return None
@@ -55,8 +78,24 @@ def _channel_attention(block: Any, x: Tensor, *, norm: Norm | None = None) -> Te
     qkv, residual = operators.linear_depthwise(x, norm, projections[0], conv, heads)
     q, k, v = unpack_qkv(qkv.unflatten(3, (3, block.num_heads, heads.padded)))
     mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
-    out = channel_attention(q, k, v, block.temperature, mask).flatten(3)
+    out = channel_attention(*_qk_norm(block, heads, q, k), v, block.temperature, mask).flatten(3)
     return operators.linear_add(out, heads, False, projections[1], residual)
+
+
+def _control(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+    value, proj = read(block.value, Linear), read(block.proj, Linear)
+    if value is None or proj is None:
+        return None
+    padding = aligned(block.dim, x)
+    if type(block).forward is blocks.NoAttention.forward:
+        values, residual = operators.norm_linear(x, norm, value, padding)
+    elif type(block).forward is blocks.ConvMixer.forward and (
+        conv := read_depthwise(block.depthwise)
+    ):
+        values, residual = operators.linear_depthwise(x, norm, value, conv, padding)
+    else:
+        return None
+    return operators.linear_add(values, padding, False, proj, residual)
 
 
 def _group_layer(layer: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
@@ -93,8 +132,9 @@ def _pooling(pooling: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None
     return heads.pad(keys), heads.pad(values)
 
 
-FUSIONS[blocks.QKVAttention.forward] = _qkv_attention
-FUSIONS[blocks.ChannelAttention.forward] = _channel_attention
+FUSIONS[blocks.QKVAttention.forward] = _with_proj_drop(_qkv_attention)
+FUSIONS[blocks.ChannelAttention.forward] = _with_proj_drop(_channel_attention)
+FUSIONS[blocks.NoAttention.forward] = FUSIONS[blocks.ConvMixer.forward] = _control
 FUSIONS[blocks.GroupLayer.forward] = _group_layer
 FUSIONS[blocks.GroupAttention.across_orientations] = _norm_and_group_layer
 FUSIONS[Offsets.forward] = _offsets

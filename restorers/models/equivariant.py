@@ -50,6 +50,8 @@ class EquivariantLayer(Layer):
                 f"{name or type(block).__name__}{' with these options' * bool(needed)} would break "
                 f"the symmetry of the equivariant restorer, which takes {'; '.join(choices)}"
             )
+        if attnzoo.spec(block)["qk_norm"]:
+            raise ValueError("qk_norm would break the symmetry of the equivariant restorer")
 
     def dense_attention(self) -> nn.Module:
         return untied(self.attn)

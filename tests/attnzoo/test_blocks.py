@@ -15,6 +15,7 @@ VARIANTS = [
     ("sliding", {"window_size": 5, "dilation": 4, "rel_pos_bias": False}),
     ("adaptive", {"window_size": 3, "offset_kernel": 5, "dim": 3, "num_heads": 3}),
     ("tea", {"adaptive": False, "grid": 3, "dim": 60}),
+    ("conv", {"kernel_size": 5, "dim": 7}),
 ]
 
 

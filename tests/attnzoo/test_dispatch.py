@@ -165,7 +165,7 @@ def test_a_gradient_penalty_on_the_portable_backend(name):
         with use_backend(backend):
             y = block(x)
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), [x, block.qkv.weight])
+        return torch.autograd.grad(slope.square().sum(), [x, next(block.children()).weight])
 
     found, wanted = penalty_gradient("portable"), penalty_gradient("reference")
     assert max(map(attnzoo.symmetry.relative_error, found, wanted)) < 1e-4

@@ -9,6 +9,8 @@ from attnzoo import fusion
 from attnzoo.dispatch.fusable import FUSIONS
 from attnzoo.testing import perturb
 
+NO_OPERATOR = ("none", "conv")
+
 
 def operators_of(call):
     with attnzoo.explain_backends() as choices:
@@ -67,14 +69,15 @@ def test_a_wrapped_projection_is_called_and_attention_keeps_its_kernel(name):
     block.proj.__class__ = Adapted
     with attnzoo.record_backends() as used:
         torch.testing.assert_close(block(x), wanted)
-    assert used == {"cpu"}
+    assert used == (set() if name in NO_OPERATOR else {"cpu"})
 
 
 @pytest.mark.parametrize("name", attnzoo.names())
 def test_the_reference_runs_the_formula_alone(name):
     with attnzoo.use_backend("reference"):
         _, ran = operators_of(lambda: attnzoo.build(name, 8)(torch.randn(1, 5, 6, 8)))
-    assert ran and not set(ran) & set(vars(fusion.operators))
+    assert bool(ran) != (name in NO_OPERATOR)
+    assert not set(ran) & set(vars(fusion.operators))
 
 
 def test_heads_are_padded_only_for_a_class_that_asks(gpu_route, device):

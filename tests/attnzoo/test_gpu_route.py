@@ -33,6 +33,10 @@ CASES = [
     ("channel", {}),
     ("group", SMALL | {"group": "c4", "encoding": "gsa"}),
     ("group", SMALL | {"group": "c4", "form": "literal"}),
+    ("window", {"window_size": 4, "qkv_bias": False, "qk_norm": True, "proj_drop": 0.5}),
+    ("channel", {"qkv_bias": True, "qk_norm": True}),
+    ("none", {}),
+    ("conv", {"kernel_size": 3}),
 ]
 HALF = torch.float16  # the interpreter lacks bfloat16
 
@@ -54,7 +58,7 @@ def error(block, call, x):
 
 
 def subject(name, options, device):
-    block = perturb(attnzoo.build(name, dim=10, num_heads=1, **options))
+    block = perturb(attnzoo.build_at({"name": name, **options}, 10, num_heads=1)).eval()
     return block.to(device), torch.randn(1, 3, 4, 10).to(device)
 
 
@@ -85,7 +89,7 @@ def test_float64_falls_back_and_says_why(name, device):
     with attnzoo.explain_backends() as choices:
         assert error(block.double(), block, x.double()) < 1e-10
     reasons = [choice.declined["triton"] for choice in choices if "triton" in choice.declined]
-    assert any("float64" in reason for reason in reasons) or name == "global"
+    assert any("float64" in reason for reason in reasons) or name in ("global", "none")
     assert "triton" not in {choice.backend for choice in choices}
 
 

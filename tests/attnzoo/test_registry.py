@@ -42,6 +42,7 @@ def test_a_block_answers_to_its_aliases_in_any_case(name, aliases):
 
 def test_the_promised_defaults():
     sliding = {"num_heads": None, "window_size": 15, "dilation": 1, "rel_pos_bias": True}
+    sliding |= {"qkv_bias": True, "qk_norm": False, "proj_drop": 0.0}
     more = {"offset_kernel": 3, "grid": 4, "pool": "avg", "adaptive": True}
     assert attnzoo.info("sliding").options == sliding
     assert attnzoo.info("tea").options == sliding | more
@@ -64,6 +65,9 @@ def test_the_promised_defaults():
         ("tea", {"pool": "average"}, "unknown pool"),
         ("adaptive", {"offset_kernel": 2}, "must be odd"),
         ("tea", {"adaptive": "flase"}, "adaptive must be true or false"),
+        ("window", {"qk_norm": "flase"}, "qk_norm must be true or false"),
+        ("channel", {"proj_drop": 10}, "proj_drop must be a number from 0 to below 1, not 10"),
+        ("conv", {"kernel_size": 4}, "kernel_size must be odd"),
         ("window", {"rel_pos_bias": "none"}, "rel_pos_bias must be true or false"),
     ],
 )

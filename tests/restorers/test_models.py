@@ -139,7 +139,8 @@ def test_half_precision_with_large_activations(attention, cast, dtype, device):
     """Products of q and k pass 65,504, which is where float16 ends."""
     net = small("swinir-light", attention=attention, depths=[2]).to(device)
     for layer in net.layers():
-        layer.attn.qkv.weight[: 2 * net.dim].normal_(std=60)
+        if hasattr(layer.attn, "qkv"):
+            layer.attn.qkv.weight[: 2 * net.dim].normal_(std=60)
     image = torch.rand(1, 3, 16, 24, device=device)
     wanted = net(image)
     if cast == "autocast":
@@ -162,7 +163,7 @@ def test_shared_layers_start_alike_whatever_the_block(preset):
     for attention in attnzoo.names():
         other = state(attention)
         # Restormer's block has projections of its own kind, without biases.
-        shared = [x for x in first if ".attn.qkv" in x or ".attn.proj" in x]
+        shared = [x for x in first if ".attn.proj" in x or (".attn.qkv" in x and x in other)]
         for name in backbone + shared * (attention != "channel"):
             assert torch.equal(other[name], first[name]), (attention, name)
     assert not torch.equal(state("window", seed=1)["first.weight"], first["first.weight"])
