@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import attnzoo
 from attnzoo import fusion
-from attnzoo.blocks.base import positive
+from attnzoo.blocks.base import positive, probability
 from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.registry import Spec
@@ -54,6 +54,9 @@ class Layer(nn.Module):
     checkpoint: Callable[..., Tensor] | None = None
     """If set, it is given the layer's function and input to call."""
 
+    drop_path = 0.0
+    """In training, the chance that an image skips the attention, and again the feed-forward."""
+
     def __init__(
         self,
         dim: int,
@@ -77,11 +80,24 @@ class Layer(nn.Module):
         return self.checkpoint(self._residuals, x) if self.checkpoint else self._residuals(x)
 
     def _residuals(self, x: Tensor) -> Tensor:
-        if fusion.fusing():
-            x = fusion.residual(x, self.norm1, self.attn, self.dim)
-            return fusion.residual(x, self.norm2, self.feed_forward, self.dim)
-        x = x + self.attn(self.norm1(x))
-        return x + self.feed_forward(self.norm2(x))
+        x = self._residual(x, self.norm1, self.attn)
+        return self._residual(x, self.norm2, self.feed_forward)
+
+    def _residual(self, x: Tensor, norm: nn.Module, branch: nn.Module) -> Tensor:
+        y = fusion.residual(x, norm, branch, self.dim) if fusion.fusing() else x + branch(norm(x))
+        if not (self.drop_path and self.training):
+            return y
+        # timm's DropPath, from the sum, since a fusion never holds the branch by itself.
+        keep = 1 - self.drop_path
+        weight = y.new_empty(x.shape[0], 1, 1, 1).bernoulli_(keep) / keep
+        return torch.lerp(x.to(y.dtype), y, weight)
+
+
+def ramp_drop_path(layers: list[Layer], drop_path: float) -> None:
+    """Stochastic depth, whose rate rises evenly from 0 in the first layer to this in the last."""
+    probability("drop_path", drop_path)
+    for index, layer in enumerate(layers):
+        layer.drop_path = drop_path * index / max(len(layers) - 1, 1)
 
 
 def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec]:

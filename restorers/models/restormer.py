@@ -11,7 +11,15 @@ from attnzoo.ops.precision import compute_dtype
 from attnzoo.registry import Spec
 
 from .base import Restorer
-from .layers import GatedFeedForward, Layer, conv3x3, each_layer, hidden_width, norm_type
+from .layers import (
+    GatedFeedForward,
+    Layer,
+    conv3x3,
+    each_layer,
+    hidden_width,
+    norm_type,
+    ramp_drop_path,
+)
 
 
 class Restormer(Restorer):
@@ -33,6 +41,7 @@ class Restormer(Restorer):
         in_channels: int = 3,
         norm_bias: bool = True,
         dual_pixel: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__(in_channels, scale)
         if scale != 1:
@@ -75,6 +84,7 @@ class Restormer(Restorer):
         self.refinement = stage(2 * dim, 0, refinement_depth)
         self.last = conv3x3(2 * dim, self.out_channels, bias=False)
         self.skip = nn.Linear(dim, 2 * dim, bias=False) if dual_pixel else None
+        ramp_drop_path(self.layers(), drop_path)
 
     def restore(self, image: Tensor) -> Tensor:
         pixels = image.permute(0, 2, 3, 1).contiguous()

@@ -14,7 +14,7 @@ from attnzoo.registry import Spec
 from attnzoo.suggest import unknown
 
 from .base import Restorer
-from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width
+from .layers import MLP, GatedFeedForward, Layer, conv3x3, each_layer, hidden_width, ramp_drop_path
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
 FEATURES = 64  # of the classical and nearest upsamplers
@@ -139,6 +139,7 @@ class SwinIR(Restorer):
         bottleneck: bool = False,
         mean: Sequence[float] | None = None,
         img_range: float = 1.0,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__(in_channels, scale)
         if feed_forward not in FEED_FORWARDS:
@@ -171,6 +172,7 @@ class SwinIR(Restorer):
         self.last_norm = nn.LayerNorm(dim)
         self.last = conv()
         self.upsampler = UPSAMPLERS[upsampler](dim, in_channels, scale)
+        ramp_drop_path(self.layers(), drop_path)
         if image_skip:
             with torch.no_grad():
                 for parameter in self.upsampler.last.parameters():
