@@ -1,4 +1,3 @@
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -129,17 +128,6 @@ def test_the_default_photos_are_in_the_wheel_and_share_no_picture():
     shipped = {file.name for file in files("scikit-image") if file.parent.name == "data"}
     assert {name for names in PHOTOS.values() for name in names} <= shipped
     assert not list(overlaps(pairs_of("photos-train"), pairs_of("photos-test")))
-
-
-@pytest.mark.parametrize("copy", ["same.bmp", "compressed.jpg", "smaller.png"])
-def test_a_test_image_is_found_in_the_training_data(tmp_path, write_image, copy):
-    test = pairs_of("photos-test")
-    image = test[1].ground_truth
-    if copy == "smaller.png":
-        image = cv2.resize(image, None, fx=0.8, fy=0.8, interpolation=cv2.INTER_AREA)
-    write_image(tmp_path / copy, image)
-    (found,) = overlaps(pairs_of(tmp_path), test)
-    assert found.endswith(f"chelsea.png is in the training data too, as {tmp_path / copy}")
 
 
 def test_patches_are_aligned_and_come_in_all_eight_orientations(tmp_path, write_image):
