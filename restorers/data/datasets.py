@@ -12,7 +12,9 @@ from attnzoo.folders import data_root
 from attnzoo.suggest import unknown
 from restorers.configs.fields import PAIR_MARK, Source
 from restorers.data.catalogue import how_to_get, public_name
+from restorers.data.ground_truth import check_ground_truth
 from restorers.data.images import SUFFIXES
+from restorers.data.matching import FOLDERS, role
 
 Split = Literal["train", "val", "test"]
 
@@ -74,13 +76,16 @@ def find_ground_truth(source: str, split: Split) -> Dataset:
         return Dataset(source, folder, tuple(folder / name for name in PHOTOS[source]))
     path = locate(source)
     if path.is_file():
+        check_ground_truth(path.parent, [path])
         return Dataset(path.name, path.parent, (path,))
     folder = _ground_truth_in(path, split)
-    files = sorted(_images_under(folder), key=Path.as_posix)
+    images = (file for file in files_under(folder) if file.suffix.lower() in SUFFIXES)
+    files = sorted(images, key=Path.as_posix)
     if any(_GROUND_TRUTH.search(file.stem) for file in files):  # img_HR.png beside img_LR.png
         files = [file for file in files if not _DEGRADED.search(file.stem)]
     if not files:
         raise ValueError(f"no images in {folder} (looked for {', '.join(sorted(SUFFIXES))})")
+    check_ground_truth(folder, files)
     name = path.parent.name if _GROUND_TRUTH.fullmatch(path.name) else path.name
     return Dataset(name, folder, tuple(files))
 
@@ -89,8 +94,12 @@ def locate(source: str) -> Path:
     if not source:
         raise ValueError("the name of a dataset is empty")
     root = data_root()
-    for path in (Path(source).expanduser(), root / source, root / (public_name(source) or source)):
-        if path.exists():
+    for path in (
+        Path(os.path.expanduser(source)),
+        root / source,
+        root / (public_name(source) or source),
+    ):
+        if os.path.exists(path):
             return Path(os.path.abspath(path))
     if remedy := how_to_get(source):
         raise ValueError(f"{source} is not in the data root {root} (ATTNZOO_DATA): {remedy}")
@@ -99,7 +108,7 @@ def locate(source: str) -> Path:
     known = [*PHOTOS, *(path.name for path in visible(root))] if root.is_dir() else list(PHOTOS)
     raise ValueError(
         f"{source} is neither a folder here nor in the data root {root} (ATTNZOO_DATA): "
-        f"{unknown('data set', source, known)}"
+        f"{unknown('dataset', source, known)}"
     )
 
 
@@ -109,6 +118,8 @@ def _ground_truth_in(folder: Path, split: Split) -> Path:
     targets = [path for path in entries if path.is_dir() and _GROUND_TRUTH.search(path.name)]
     if not targets or any(path.suffix.lower() in SUFFIXES for path in entries):
         return folder
+    if [path.name.lower() for path in targets] == ["original"]:  # beside `clean`, it is the input
+        targets = [path for path in entries if role(path.name, FOLDERS) == "target"]
     if len(targets) == 1:
         return targets[0]
     wanted = "train" if split == "train" else "val|test"
@@ -117,18 +128,6 @@ def _ground_truth_in(folder: Path, split: Split) -> Path:
         choices = ", ".join(path.name for path in targets)
         raise ValueError(f"{folder} holds several datasets ({choices}): name one of them")
     return matching[0]
-
-
-def _images_under(folder: Path) -> Iterator[Path]:
-    for path in files_under(folder):
-        for inner in reversed(path.relative_to(folder).parents):
-            if _DEGRADED.search(inner.name):
-                raise ValueError(
-                    f"{folder / inner} looks like degraded inputs: name the folder of "
-                    "ground truth, or use the task `pairs`"
-                )
-        if path.suffix.lower() in SUFFIXES:
-            yield path
 
 
 def files_under(folder: Path) -> Iterator[Path]:

@@ -11,28 +11,16 @@ import numpy as np
 from restorers.configs.fields import PAIR_MARK
 from restorers.data.datasets import PHOTOS, Dataset, Split, files_under, locate, visible
 from restorers.data.images import SUFFIXES
-from restorers.data.matching import INPUT_WORDS, TARGET_WORDS, match, match_frames, pair_views, some
+from restorers.data.matching import FILES, FOLDERS, match, match_frames, pair_views, role, some
 from restorers.data.toy_pairs import TOY_PAIRS, toy_pairs
 from restorers.terminal import note
 
-_FOLDERS = {
-    "left": r"inputl(_crops)?|left",
-    "right": r"inputr(_crops)?|right",
-    "input": rf"({INPUT_WORDS}|synthetic|inputc)s?(_crops)?"
-    r"|(.*[_ -])?(lq|lr|lrbic)(x\d)?([_ -].*)?",
-    "target": rf"({TARGET_WORDS})s?(_crops)?|.*[_ -](hr|gt)",
-}
-_FILES = {
-    role: rf"({words})[_ -].+|.+[_ -]({words})"
-    for role, words in (("input", INPUT_WORDS), ("target", TARGET_WORDS))
-}
 _SPLITS = {
     "train": "train(ing)?(set|data)?|our485",
     "val": "val(id(ation)?)?(set|data)?",
     "test": r"test(ing)?(set|data)?|eval\d*",
 }
 _TRIED = {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}
-_SCENES = ("indoor", "outdoor")
 
 
 @dataclass(frozen=True)
@@ -50,13 +38,6 @@ def holds_pairs(source: str, scale: int) -> bool:
     return any(side.role != "target" for side in _sides(_root(source), scale))
 
 
-def inputs_among(dataset: Dataset) -> Path | None:
-    """A folder of inputs, if both sides of some pairs were taken for ground truth."""
-    inner = {above for file in dataset.files for above in file.relative_to(dataset.folder).parents}
-    found = {_role(folder.name, _FOLDERS): dataset.folder / folder for folder in sorted(inner)}
-    return found.get("input") if "target" in found else None
-
-
 def find_pairs(
     source: str, split: Split, scale: int = 1, defocus: bool = False, dual: bool = False
 ) -> Dataset:
@@ -72,7 +53,7 @@ def find_pairs(
         )
     else:
         root = _root(source)
-        scenes = _scenes(_in_split(_sides(root, scale), root, split), roles, root, scale)
+        scenes = list(_scenes(_in_split(_sides(root, scale), root, split), roles, root, scale))
     targets: list[Path] = []
     inputs: list[tuple[Path, ...]] = []
     for first, *others, target in scenes:
@@ -106,6 +87,8 @@ def _named_sides(source: str, roles: list[str]) -> list[_Side]:
         raise ValueError(f"expected the folders {PAIR_MARK.join(roles)}, but got {source}")
     if len(set(folders)) < len(folders):
         raise ValueError(f"{source} names one folder twice")
+    if [role(folder.name, FOLDERS) for folder in folders] == roles[::-1]:
+        raise ValueError(f"{source} has the ground truth first: write {PAIR_MARK.join(roles)}")
     return [_filled(_Side(*each), folders) for each in zip(roles, folders, strict=True)]
 
 
@@ -121,72 +104,61 @@ def _filled(side: _Side, others: Sequence[Path] = ()) -> _Side:
     return replace(side, files=files)
 
 
-def _role(name: str, patterns: dict[str, str]) -> str | None:
-    return next((role for role, it in patterns.items() if re.fullmatch(it, name.lower())), None)
-
-
 def _sides(folder: Path, scale: int) -> Iterator[_Side]:
     """Folders whose names give their role, at any depth, and files whose names do."""
     marked = defaultdict(list)
     for path in visible(folder) if folder.is_dir() else ():
         if not path.is_dir():
-            if path.suffix.lower() in SUFFIXES and (role := _role(path.stem, _FILES)):
-                marked[role].append(path)
-        elif (role := _role(path.name, _FOLDERS)) is None:
+            if path.suffix.lower() in SUFFIXES and (kind := role(path.stem, FILES)):
+                marked[kind].append(path)
+        elif (kind := role(path.name, FOLDERS)) is None:
             if not folder.resolve().is_relative_to(path.resolve()):  # a link back up
                 yield from _sides(path, scale)
-        elif role != "input":
-            yield _Side(role, path)
+        elif kind != "input":
+            yield _Side(kind, path)
         elif re.search(r"_[lr]$", folder.name):  # DPDD's test_l/source
             yield _Side("left" if folder.name.endswith("l") else "right", path)
         else:
             scaled = [each for each in visible(path) if re.fullmatch(r"[xX]\d", each.name)]
             for each in scaled or [path]:
                 if re.findall(r"[xX](\d)", each.name) in ([], [str(scale)]):
-                    yield _Side(role, each)
-    if len(marked) == len(_FILES):
-        yield from (_Side(role, folder, tuple(files)) for role, files in marked.items())
+                    yield _Side(kind, each)
+    if len(marked) == len(FILES):
+        yield from (_Side(kind, folder, tuple(files)) for kind, files in marked.items())
 
 
 def _split_of(folder: Path, root: Path) -> str | None:
     inner = folder.relative_to(root).as_posix() if folder.is_relative_to(root) else ""
-    return next(filter(None, (_role(word, _SPLITS) for word in re.split("[/_ -]", inner))), None)
+    return next(filter(None, (role(word, _SPLITS) for word in re.split("[/_ -]", inner))), None)
 
 
 def _in_split(found: Iterator[_Side], root: Path, split: Split) -> list[_Side]:
     splits = defaultdict(list)
     for side in found:
         splits[_split_of(side.folder, root)].append(side)
-    for name in (*_TRIED[split], None):
-        if name in splits:
-            return splits[name]
-    if splits:
+    chosen = next((splits[name] for name in (*_TRIED[split], None) if name in splits), [])
+    if splits and not chosen:
         raise ValueError(f"{root} has no {split} folder, only {', '.join(map(str, splits))}")
-    return []
+    return chosen
 
 
-def _scenes(sides: list[_Side], roles: list[str], root: Path, scale: int) -> list[list[_Side]]:
+def _scenes(sides: list[_Side], roles: list[str], root: Path, scale: int) -> Iterator[list[_Side]]:
     """A side of each role; several times over where, as in GoPro, each scene has its folder."""
     groups = defaultdict(list)
     several = sum(side.role == "target" for side in sides) > 1
     for side in sides:
         place = side.folder if side.files else side.folder.parent
         groups[place if several else root].append(side)
-    scenes = []
     for place, group in (groups or {root: []}).items():
-        scene = []
-        for role in roles:
-            choices = [side for side in group if side.role == role]
-            if len(choices) != 1:
-                found = f"several, {some([each.folder for each in choices])}" if choices else "none"
-                wanted = f"×{scale} {role}" if scale > 1 and role == "input" else role
+        for kind in roles:
+            if len(choices := [side.folder for side in group if side.role == kind]) != 1:
+                found = f"several, {some(choices)}" if choices else "none"
+                wanted = f"×{scale} {kind}" if scale > 1 and kind == "input" else kind
                 raise ValueError(
                     f"{place} should hold one folder of {wanted} images, but has {found}: call the "
                     f"folders {' and '.join(roles)}, or give their paths as {PAIR_MARK.join(roles)}"
                 )
-            scene.append(_filled(choices[0]))
-        scenes.append(scene)
-    return scenes
+        yield [_filled(side) for kind in roles for side in group if side.role == kind]
 
 
 def _indoor_or_outdoor(targets: list[Path], folder: Path, root: Path) -> tuple[str, ...]:
@@ -197,22 +169,17 @@ def _indoor_or_outdoor(targets: list[Path], folder: Path, root: Path) -> tuple[s
         note(f"{root} has no indoor_labels.npy, so its scenes are only scored together")
         return ()
     labels = []
-    for scene in _SCENES:
+    for scene in ("indoor", "outdoor"):
         file = place / f"{scene}_labels.npy"
         try:
             labels += [(int(number), scene) for number in np.load(file).ravel()]
         except (ValueError, EOFError) as error:
             raise ValueError(f"{file} is not a NumPy list of numbers") from error
-    labels.sort()
-    ordered = sorted(set(targets), key=_natural)
-    if [number for number, _ in labels] != list(range(1, len(ordered) + 1)):
+    ordered = sorted(set(targets), key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)))
+    if [number for number, _ in sorted(labels)] != list(range(1, len(ordered) + 1)):
         raise ValueError(
             f"the indoor and outdoor labels in {place} must count each of the {len(ordered)} "
             f"images in {folder} once, from 1"
         )
-    scenes = {path: scene for path, (_, scene) in zip(ordered, labels, strict=True)}
+    scenes = {path: scene for path, (_, scene) in zip(ordered, sorted(labels), strict=True)}
     return tuple(scenes[path] for path in targets)
-
-
-def _natural(path: Path) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.as_posix())

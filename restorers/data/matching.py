@@ -1,18 +1,37 @@
-"""Which degraded file belongs to which ground truth. Names decide, never the order of a listing."""
+"""Which files are degraded, and whose ground truth is which. Names decide, never their order."""
 
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
-INPUT_WORDS = "input|source|degraded|lq|lr|low|noisy|blur|blurry|blurred|rain|rainy|haze|hazy"
-TARGET_WORDS = "target|gt|groundtruth|original|hq|hr|high|clean|clear|sharp|norain"
-
-_ROLE = re.compile(
-    rf"^({INPUT_WORDS}|{TARGET_WORDS})[_ -]|([_ -]({INPUT_WORDS}|{TARGET_WORDS}|l|r))?(_?x\d)?$"
+_INPUT = "input|source|degraded|lq|lr|low|noisy|blur|blurry|blurred|rain|rainy|haze|hazy"
+_TARGET = "target|gt|groundtruth|original|hq|hr|high|clean|clear|sharp|norain"
+FOLDERS = {
+    "left": r"inputl(_crops)?|left",
+    "right": r"inputr(_crops)?|right",
+    "input": rf"({_INPUT}|synthetic|inputc)s?(_crops)?|(.*[_ -])?(lq|lr|lrbic)(x\d)?([_ -].*)?",
+    "target": rf"({_TARGET})s?(_crops)?|.*[_ -](hr|gt)",
+}
+FILES = {  # SIDD's marks are in the middle, and PolyU's are `real` and `mean`
+    "input": rf"({_INPUT})[_ -].+|.+[_ -]({_INPUT}|real|noisy[_ -].+)",
+    "target": rf"({_TARGET})[_ -].+|.+[_ -]({_TARGET}|mean|gt[_ -].+)",
+}
+_MARKS = re.compile(
+    rf"^({_INPUT}|{_TARGET})[_ -]|[_ -](noisy|gt)(?=[_ -])"
+    rf"|([_ -]({_INPUT}|{_TARGET}|real|mean|l|r))?(_?x\d)?$"
 )
 _FARTHEST_FRAME = 2  # in all 500 of DPDD's pairs
+
+
+def role(name: str, patterns: dict[str, str]) -> str | None:
+    return next((key for key, it in patterns.items() if re.fullmatch(it, name.lower())), None)
+
+
+def bare(stem: str) -> str:
+    return _MARKS.sub("", stem.casefold())
 
 
 def match(inputs: Sequence[Path], targets: Sequence[Path], roots: tuple[Path, Path]) -> list[Path]:
@@ -26,28 +45,25 @@ def match(inputs: Sequence[Path], targets: Sequence[Path], roots: tuple[Path, Pa
     for target in targets:
         place, stem = _name(target, roots[1])
         by_name[place, stem].append(target)
-        by_bare_name[place, _bare(stem)].append(target)
+        by_bare_name[place, bare(stem)].append(target)
     names = [_name(path, roots[0]) for path in inputs]
     if not any(place for place, _ in by_name):  # RESIDE splits its inputs into parts
         names = [("", stem) for _, stem in names]
-    found = [by_name.get(name) or by_bare_name.get((name[0], _bare(name[1]))) for name in names]
+    found = [by_name.get(name) or by_bare_name.get((name[0], bare(name[1]))) for name in names]
     # Or `a_2`, whose ground truth is missing, would take the one that is `a`'s.
     taken = {target for candidates in found for target in candidates or ()}
-    matched, unmatched = [], []
+    matched = {}
     for path, (place, stem), candidates in zip(inputs, names, found, strict=True):
         beginnings = [stem[: gap.start()] for gap in re.finditer(r"[_ -]", stem)]
         while beginnings and not candidates:
             others = by_bare_name.get((place, beginnings.pop()), ())
             candidates = [target for target in others if target not in taken]
-        if not candidates:
-            unmatched.append(path)
-        elif len(candidates) > 1:
+        if candidates and candidates[1:]:
             raise ValueError(f"{path} could belong to {candidates[0]} or to {candidates[1]}")
-        else:
-            matched += candidates
-    if unmatched:
+        matched[path] = candidates or []
+    if unmatched := [path for path in inputs if not matched[path]]:
         raise ValueError(f"nothing in {roots[1]} matches the name of {some(unmatched)}")
-    return matched
+    return [matched[path][0] for path in inputs]
 
 
 def match_frames(
@@ -61,21 +77,13 @@ def match_frames(
     theirs = {frames[path] for path in targets}
     if any(number < 0 for _, number in frames.values()) or theirs & {frames[p] for p in inputs}:
         return match(inputs, targets, roots)
-    matched: dict[Path, Path] = {}
-    waiting: Path | None = None
-    sources = set(inputs)
-    for path in sorted(frames, key=frames.__getitem__):
-        if waiting is None:
-            waiting = path
-            continue
-        (series, number), (next_series, next_number) = frames[waiting], frames[path]
-        apart = series != next_series or next_number - number > _FARTHEST_FRAME
-        if apart or (waiting in sources) == (path in sources):
-            break
-        matched |= {waiting: path, path: waiting}
-        waiting = None
-    if waiting:
-        raise ValueError(f"{waiting} has no partner of its name, nor one a frame or two from it")
+    ordered, sources, matched = sorted(frames, key=frames.__getitem__), set(inputs), {}
+    for path, other in zip_longest(ordered[::2], ordered[1::2]):
+        (series, number), (its_series, its_number) = frames[path], frames.get(other, ("", 0))
+        apart = series != its_series or its_number - number > _FARTHEST_FRAME
+        if apart or (path in sources) == (other in sources):
+            raise ValueError(f"{path} has no partner of its name, nor one a frame or two from it")
+        matched |= {path: other, other: path}
     return [matched[path] for path in inputs]
 
 
@@ -101,10 +109,6 @@ def _name(path: Path, root: Path) -> tuple[str, str]:
     return place, stem
 
 
-def _bare(stem: str) -> str:
-    return _ROLE.sub("", stem)
-
-
 def _frame(path: Path) -> tuple[str, int]:
-    found = re.fullmatch(r"(.*\D)(\d{4})", _bare(path.stem.casefold()))
+    found = re.fullmatch(r"(.*\D)(\d{4})", bare(path.stem))
     return (found[1], int(found[2])) if found else ("", -1)

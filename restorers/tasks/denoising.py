@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from restorers.configs.fields import comma_separated
 from restorers.data.datasets import Dataset, Split, find_ground_truth
 from restorers.data.images import as_floats
-from restorers.data.layouts import find_pairs, holds_pairs, inputs_among
+from restorers.data.layouts import find_pairs, holds_pairs
 from restorers.data.pairs import read_example
 from restorers.tasks.base import Degradation, Task
 from restorers.tasks.protocol import Protocol
@@ -76,15 +76,6 @@ class Denoising(Task):
                 "copies, so its score can't be compared with a grey denoiser's"
             )
         return {f" σ{x:g}": partial(self.test_input, sigma=x) for x in self.scored_sigmas}
-
-    def find(self, source: str, split: Split) -> Dataset:
-        dataset = find_ground_truth(source, split)
-        if inputs := inputs_among(dataset):
-            raise ValueError(
-                f"{inputs} looks like degraded inputs, but denoising adds its own noise: "
-                "name the folder of ground truth, or use the task `pairs`"
-            )
-        return dataset
 
     def identity(self) -> dict[str, Any]:
         return {"task": self.name, "train_sigma": self.training_sigmas}

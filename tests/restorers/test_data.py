@@ -11,6 +11,7 @@ from restorers.data.pairs import read_examples
 from restorers.data.patches import Patches, made_ahead
 from restorers.data.resize import downscale
 from restorers.models.baselines import Bicubic
+from restorers.tasks import TASKS
 
 
 def pairs_of(source, scale=2, channels=3):
@@ -112,6 +113,71 @@ def test_unclear_or_empty_folders_are_refused(tmp_path):
         find_datasets(tmp_path / "mixed")
     with pytest.raises(ValueError, match="no images in"):
         find_datasets(tmp_path / "empty")
+
+
+@pytest.mark.parametrize(
+    ("names", "source", "named"),
+    [
+        ("NOISY_SRGB_010.png GT_SRGB_010.png", "", "NOISY_SRGB_010.png"),
+        ("1_S6/01_NOISY_SRGB_010.PNG 1_S6/01_GT_SRGB_010.PNG", "", "1_S6/01_NOISY_SRGB_010.PNG"),
+        ("NOISY_1.png GT_2.png", "", "NOISY_1.png"),
+        ("a_noisy25.png a.png", "", "a_noisy25.png"),
+        ("a.png a_gt.png", "", "a.png"),
+        ("a.png a_clean.png", "", "a.png"),
+        ("chair_real.JPG chair_mean.JPG", "", "chair_real.JPG"),
+        ("rain-1.png norain-1.png", "", "rain-1.png"),
+        ("1_blur.png 1_sharp.png", "", "1_blur.png"),
+        ("baby.png babyx4.png", "", "babyx4.png"),
+        ("1_HR.png 1_LR4.png", "", "1_LR4.png"),
+        ("1_HR.png 1_LR.png 1_bicubic.png", "", "1_bicubic.png"),
+        ("1_LR.png 2_LR.png", "", "1_LR.png"),
+        ("a_noisy.png", "a_noisy.png", "a_noisy.png"),
+        ("noisy/a.png clean/a.png", "", "noisy"),
+        ("noisy25/a.png original_png/a.png", "", "noisy25"),
+        ("NoisyImages/a.png GroundTruth/a.png", "", "NoisyImages"),
+        ("a/blur/1.png a/sharp/1.png", "", "a/blur"),
+        ("c/source/17.png c/target/16.png", "", "c/source"),
+        ("train/data/1.png train/gt/1.png", "", "train/data"),
+        ("Low/low01.png Normal/normal01.png", "", "Low"),
+        ("1.png clean/1.png", "", "1.png"),
+        ("a/X2/1.png", "", "a/X2"),
+        ("noisy/a.png", "noisy", "noisy"),
+        ("input/a.png target/a.png", "input", "input"),
+        ("LR_bicubic/X4/a.png", "LR_bicubic/X4", "LR_bicubic"),
+    ],
+)
+def test_inputs_are_never_taken_for_ground_truth(tmp_path, names, source, named):
+    touch(tmp_path, *names.split())
+    for task in ("super-resolution", "denoising"):
+        with pytest.raises(ValueError, match="`pairs`") as refusal:
+            TASKS[task]().find(str(tmp_path / source), "test")
+        assert str(refusal.value).startswith(f"{tmp_path / named} looks like degraded inputs")
+
+
+@pytest.mark.parametrize(
+    ("names", "source"),
+    [
+        ("rain.jpg low-tide.jpg high_street.jpg clear_sky.jpg rainbow.jpg", ""),
+        ("box1.png box2.png a_L.png a_R.png 3gt5lr.png", ""),
+        ("noisy_street.jpg porsche_gt.jpg " + " ".join(f"{n}.jpg" for n in range(20)), ""),
+        ("rain/1.jpg rain/2.jpg snow/2.jpg snow/3.jpg", ""),
+        ("GT_SRGB_010.png GT_SRGB_011.png low_tide_GT.png", ""),
+        ("a/HR/1.png b/HR/1.png", ""),
+        ("input/a.png", "input"),
+        ("HR/x4/a.png", "HR/x4"),
+    ],
+)
+def test_a_word_in_an_honest_name_is_no_mark(tmp_path, names, source):
+    touch(tmp_path, *names.split())
+    assert len(listed(tmp_path / source)[1]) == len(names.split())
+
+
+def test_original_is_the_ground_truth_only_if_nothing_else_is(tmp_path):
+    touch(tmp_path, "original/a.png", "LRbicx2/a.png", "GTmod12/a.png")
+    assert find_datasets(tmp_path)[0].files == (tmp_path / "original/a.png",)
+    touch(tmp_path, "clean/a.png")
+    with pytest.raises(ValueError, match=r"\(clean, original\): name one"):
+        find_datasets(tmp_path)
 
 
 def test_sets_of_one_name_stay_apart(tmp_path):

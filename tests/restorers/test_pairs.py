@@ -39,6 +39,9 @@ def pairs(root, split="test", source=None, **options):
         (["synthetic/a_b_1.jpg original/a_b.jpg", "synthetic/a_c.jpg original/a.jpg"], "", {}),
         (["rainy/rain-1.png gt/norain-1.png", "rainy/rain-10.png gt/norain-10.png"], "", {}),
         (["synthetic/part1/0025_0.8_0.04.jpg original/0025.jpg"], "", {}),
+        (["1_S6/01_NOISY_SRGB_010.PNG 1_S6/01_GT_SRGB_010.PNG"], "", {}),
+        (["NOISY_SRGB_010.png GT_SRGB_010.png", "NOISY_SRGB_011.png GT_SRGB_011.png"], "", {}),
+        (["chair_5_real.JPG chair_5_mean.JPG"], "", {}),
         (["rain-001.png norain-001.png"], "rainstreak-001.png", {}),
         (["lq/Cafe\u0301.png GT/caf\xe9.png"], "", {}),
         (["lq/a/1.png gt/a/1.png", "lq/b/1.png gt/b/1.png"], "", {}),
@@ -96,6 +99,12 @@ def test_folders_of_any_name_are_given_outright(lay_out):
         find_pairs(f"{root}::{root}", "test")
     with pytest.raises(ValueError, match="makes its own inputs"):
         find_datasets(f"{root}/wet::{root}")
+
+
+def test_ground_truth_that_is_given_first_is_refused(lay_out):
+    root = lay_out("noisy/a.png clean/a.png")
+    with pytest.raises(ValueError, match="ground truth first: write input::target"):
+        find_pairs(f"{root}/clean::{root}/noisy", "test")
 
 
 def test_inputs_for_super_resolution_make_no_pairs_at_full_size(lay_out):
