@@ -6,10 +6,11 @@ from .channels_first import ChannelsFirst
 from .counting import macs
 from .dispatch import backend_status, explain_backends, record_backends, use_backend
 from .dispatch.verdicts import KernelWarning
-from .hosts import Adapter, HostAttention, SwapReport, swap
+from .hosts import AccelerationReport, Adapter, HostAttention, SwapReport, accelerate, swap
 from .registry import BlockInfo, build, build_at, info, names, register, spec
 
 __all__ = [
+    "AccelerationReport",
     "Adapter",
     "Attention",
     "BlockInfo",
@@ -19,6 +20,7 @@ __all__ = [
     "QKVAttention",
     "QKVOptions",
     "SwapReport",
+    "accelerate",
     "backend_status",
     "build",
     "build_at",

@@ -8,16 +8,18 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import operator
 from ..ops.attention import attend_within
 from ..ops.box import Box
+from ..ops.channel import channel_attention
 from ..ops.precision import no_autocast
 from ..ops.resample import resample, smooth_pixels
 from .packing import unpack_qkv
-from .padding import Padding
+from .padding import Padding, aligned
 from .weights import Conv, Linear, Norm
 
 
@@ -142,6 +144,18 @@ def window_layer(
         return attend_within(box, q, k, v, bias, scale=scale)
 
     return attention_layer(x, norm, qkv, proj, num_heads, heads, attend)
+
+
+def channel_layer(
+    x: Tensor, norm: Norm | None, qkv: Linear, conv: Conv, proj: Linear, temperature: Tensor
+) -> Tensor:
+    """`attention_layer` for attention between channels, whose q, k and v pass through `conv`."""
+    heads = aligned(proj.weight.shape[1] // len(temperature), x)
+    packed, residual = linear_depthwise(x, norm, qkv, conv, heads)
+    q, k, v = unpack_qkv(packed.unflatten(3, (3, len(temperature), heads.padded)))
+    mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
+    out = channel_attention(q, k, v, temperature, mask).flatten(3)
+    return linear_add(out, heads, False, proj, residual)
 
 
 def _both_smooth(k: Tensor, v: Tensor, weights: Any, radius: int, heads: Padding) -> Tensor:

@@ -1,4 +1,4 @@
-"""What `swap` needs to know about one family of hosts."""
+"""What `accelerate` and `swap` need to know about one family of hosts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -24,18 +24,26 @@ class HostAttention:
     scale: float | None = None
     """What multiplies the logits, where the host may have changed it."""
     inexact: str = ""
-    """Why no options do. A swap to `kind` then leaves the layer alone."""
+    """Why no options do. Without a fast path, a swap to `kind` then leaves the layer alone."""
     lost: list[str] = field(default_factory=list)
     """The parts that no block has a place for."""
     keep: str = ""
     """Why the layer is never swapped."""
 
 
-class Adapter(ABC):
-    """Swaps one layer of a host. Only `install` may change it, and `install` must not fail."""
+class Declined(Exception):
+    """A fast path can't stand for its layer, whose own code runs instead. It says why."""
 
-    looks_for = ""
-    """The structure that `matches` accepts, in words, for the error when nothing does."""
+
+class FastPath(ABC):
+    """A faster way to the result of one kind of layer."""
+
+    without_forward = "its adapter has no fast path"
+    """What `accelerate` reports of the layer, if this class has no `forward`."""
+    method = "forward"
+    """What `forward` stands for. Another method must use none of the layer's modules."""
+    feeds_its_like = False
+    """Whether a layer of the same class takes the result, which then need not be contiguous."""
 
     def __init__(self, name: str, layer: Any) -> None:
         self.name, self.layer = name, layer
@@ -43,7 +51,36 @@ class Adapter(ABC):
     @staticmethod
     @abstractmethod
     def matches(layer: Any) -> bool:
-        """Whether this module holds an attention that the adapter knows. It is asked of all."""
+        """Whether this module is of that kind. It is asked of all."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the layer returns for these arguments."""
+        raise NotImplementedError
+
+    def sample(self) -> tuple[Any, ...]:
+        """Random arguments for `forward`: small, but with more than one window.
+
+        It is asked of a copy of the layer.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def has_forward(cls) -> bool:
+        return cls.forward is not FastPath.forward
+
+    def from_block(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The weights of a block that equals the layer's `attn`, as that names and shapes them."""
+        return {}
+
+
+class Adapter(FastPath):
+    """Swaps one layer of a host. Only `install` may change it, and `install` must not fail.
+
+    With a `forward`, it also accelerates the layer, and an exact swap then installs no block.
+    """
+
+    looks_for = ""
+    """The structure that `matches` accepts, in words, for the error when nothing does."""
 
     @abstractmethod
     def read(self) -> HostAttention:
@@ -57,12 +94,8 @@ class Adapter(ABC):
         """What the block is offered besides the heads and the layer's index among its siblings."""
         return {"level": 0}
 
-    def prepare(self, block: nn.Module) -> None:  # noqa: B027
+    def prepare(self, block: nn.Module) -> None:
         """Adjusts the new block before weights are copied into it."""
-
-    def reproduces(self, block: nn.Module) -> bool:
-        """A last check, before an exact swap, that `block` computes what the layer does."""
-        return True
 
 
 def has(module: Any, *names: str) -> bool:
@@ -71,6 +104,11 @@ def has(module: Any, *names: str) -> bool:
 
 def holds(module: Any, kind: type[nn.Module], *names: str) -> bool:
     return all(isinstance(getattr(module, name, None), kind) for name in names)
+
+
+def noise(*shape: int) -> Tensor:
+    """An input for `sample`, near enough to zero for a norm's epsilon to show."""
+    return torch.randn(shape) * 0.3
 
 
 def weights_of(**modules: nn.Module) -> dict[str, Tensor]:

@@ -14,15 +14,8 @@ class Bridge(nn.Module):
         self.proj_drop = getattr(replaced, "proj_drop", nn.Identity())
         self.training = replaced.training
 
-    def hold(self, block: nn.Module, exact: bool) -> None:
-        """Takes another block, in a later swap."""
-        self.block = block
-
-    def on_map(self, x: Tensor) -> Tensor:
-        return self.block(x)
-
     def on_tokens(self, x: Tensor, height: int, width: int) -> Tensor:
-        y = self.on_map(x.reshape(-1, height, width, x.shape[-1]))
+        y = self.block(x.reshape(-1, height, width, x.shape[-1]))
         return self.proj_drop(y).contiguous().view(x.shape)
 
 
@@ -48,6 +41,11 @@ class TokenBridge(Bridge):
         return self.on_tokens(x, height, width)
 
 
+class MapBridge(Bridge):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block(x.contiguous())
+
+
 class ChannelsFirstBridge(Bridge):
     def forward(self, x: Tensor) -> Tensor:
-        return self.on_map(x.permute(0, 2, 3, 1).contiguous()).permute(0, 3, 1, 2)
+        return self.block(x.permute(0, 2, 3, 1).contiguous()).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""What a swap did."""
+"""What `swap` and `accelerate` did."""
 
 import textwrap
 from collections import defaultdict
@@ -45,6 +45,21 @@ class SwapReport:
                 textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 10)
                 for line in lines
             ]
+        return "\n".join(text)
+
+
+@dataclass(repr=False)
+class AccelerationReport:
+    accelerated: dict[str, str]
+    """Each layer that has a fast path, and what it was recognised as."""
+    skipped: dict[str, str]
+    """Why each layer that was recognised and left alone was left."""
+
+    def __repr__(self) -> str:
+        total = len(self.accelerated) + len(self.skipped)
+        text = [f"Accelerated {len(self.accelerated)} of {total} recognised layers"]
+        outcomes = self.accelerated | {name: f"skipped: {x}" for name, x in self.skipped.items()}
+        text += [f"{_some(names)}: {outcome}" for outcome, names in _by_value(outcomes).items()]
         return "\n".join(text)
 
 

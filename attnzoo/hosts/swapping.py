@@ -13,10 +13,13 @@ from ..blocks.base import positive
 from ..fusion import residual
 from ..registry import BUILT_IN, build_at, info, spec
 from ..suggest import unknown
+from . import subclass
 from .adapter import Adapter
 from .carry import carry
 from .families import ADAPTERS
 from .report import LayerReport, SwapReport
+from .search import check_model, find
+from .trial import objection
 
 Choice = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -34,11 +37,7 @@ def swap(
     `layers` chooses among them by names, by patterns such as "layers.0.*", or by a function of the
     name. `adapters` are your own, for other hosts. After an error the model is as it was.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"swap needs a torch.nn.Module, not a {type(model).__name__}. "
-            "From spandrel's loader, pass its `.model`"
-        )
+    check_model(model, "swap")
     if not isinstance(name, str):
         raise TypeError("swap takes a block's name; unpack a mapping, as in swap(model, **spec)")
     name = info(name).name
@@ -60,7 +59,11 @@ def swap(
                 planned.append((adapter, *plan))
 
     for adapter, block, layer in planned:
-        adapter.install(block, layer.exact)
+        if block is None:
+            subclass.install(adapter)
+        else:
+            subclass.remove(adapter.layer)
+            adapter.install(block, layer.exact)
     swapped = [layer for _, _, layer in planned]
     paths = [layer.name for layer in swapped] or [path for path in found if path in chosen]
     report = SwapReport({"name": name, "layers": paths, **options}, swapped, skipped)
@@ -70,15 +73,7 @@ def swap(
 
 
 def _find(model: nn.Module, adapters: list[type[Adapter]]) -> dict[str, Adapter]:
-    found: dict[str, Adapter] = {}
-    inside: set[nn.Module] = set()
-    for path, module in model.named_modules():
-        matching = (kind for kind in adapters if module not in inside and kind.matches(module))
-        if kind := next(matching, None):
-            # torch.compile puts this into the names of what it wraps.
-            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-            found[path] = kind(path, module)
-            inside.update(module.modules())
+    found = find(model, adapters)
     if not found:
         wanted = "".join(f"\n- {kind.looks_for or kind.__name__}" for kind in adapters)
         raise ValueError(
@@ -113,8 +108,11 @@ def _choose(paths: list[str], layers: Choice) -> set[str]:
 
 def _plan(
     adapter: Adapter, index: int, name: str, options: dict[str, Any]
-) -> tuple[nn.Module, LayerReport] | str:
-    """The block for one layer, with its weights in it, or the reason to leave the layer alone."""
+) -> tuple[nn.Module | None, LayerReport] | str:
+    """The block for one layer, with its weights in it, or the reason to leave the layer alone.
+
+    There is no block where the layer's fast path serves.
+    """
     host = adapter.read()
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}
@@ -122,6 +120,10 @@ def _plan(
     exact = same_kind and all(key in settled and settled[key] == options[key] for key in options)
     if host.keep:
         return host.keep
+    if exact and adapter.has_forward():
+        kept = dict.fromkeys(host.weights, "")
+        report = LayerReport(adapter.name, {"name": name} | settled, True, kept)
+        return objection(adapter) or (None, report)
     if exact and (host.inexact or host.lost):
         return f"{name} has no exact equal of {host.inexact or ', '.join(host.lost)}"
     if name == "window" and own and options.get("window_size", 0) not in (0, own["window_size"]):
@@ -140,12 +142,9 @@ def _plan(
     block.to(like.device, like.dtype)
     report = LayerReport(adapter.name, spec(block), exact)
     carry(host, block, report)
-    if not like.is_meta:
-        if type(block) not in BUILT_IN:
-            with torch.no_grad():
-                side = 8 * getattr(block, "multiple", 1)
-                sample = like.new_zeros(1, side, side, host.dim)
-                residual(sample, nn.Identity(), block.eval(), host.dim)
-        if exact and not adapter.reproduces(block):
-            return f"it is built like {name}, but gave another result on a trial input"
+    if not like.is_meta and type(block) not in BUILT_IN:
+        with torch.no_grad():
+            side = 8 * getattr(block, "multiple", 1)
+            sample = like.new_zeros(1, side, side, host.dim)
+            residual(sample, nn.Identity(), block.eval(), host.dim)
     return block.train(adapter.layer.training), report

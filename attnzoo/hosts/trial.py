@@ -1,44 +1,116 @@
 """Structure can mislead: someone's copy of a model may compute something else with its parts."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..dispatch import use_backend
-from .adapter import Adapter
+from ..fusion import has_hooks
+from ..seeding import seeded
+from . import subclass
+from .adapter import Declined, FastPath
 
-Call = Callable[[Any, Tensor], Tensor]
-
-
-def agree(old: nn.Module, call: Call, block: Any, size: tuple[int, int]) -> bool:
-    """Whether `call(old, x)` equals `block(x)`, unshifted, on one random map of this size."""
-    old, block = _precise(old), _precise(block)
-    block.shift = 0
-    return _same(lambda x: call(old, x), block, (*size, block.dim))
+TOLERANCE = 1e-6  # relative, in float64: loose enough for a host that takes its softmax in float32
 
 
-def layers_agree(adapter: Adapter, call: Call, block: Any, size: tuple[int, int]) -> bool:
-    """Whether `call(layer, x)` stays as it is once `block` is installed, in a copy of the layer."""
-    old, new = _precise(adapter.layer), _precise(adapter.layer)
-    type(adapter)(adapter.name, new).install(_precise(block), True)
-    return _same(lambda x: call(old, x), lambda x: call(new, x), (*size, block.dim))
+def objection(adapter: FastPath) -> str | None:
+    """Why the adapter's fast path can't stand for its layer, or None if it can."""
+    layer = adapter.layer
+    if not adapter.has_forward():
+        return adapter.without_forward
+    if subclass.is_installed(adapter):
+        return None
+    if any(x.is_meta for x in layer.parameters()):
+        return "its weights are on the meta device, where it can't be tried"
+    whole = adapter.method == "forward"
+    for name, part in layer.named_modules() if whole else ():
+        subject = f"its {name}" if name else "it"
+        if "forward" in vars(part) or (name and has_hooks(part)):
+            return f"{subject} has hooks, or a patched forward"
+        if _overrides_forward(subclass.original_class(part)):
+            return f"{subject} is a {type(part).__name__}, which overrides another class's forward"
+    try:
+        same = _agrees(adapter) if whole else _method_agrees(adapter)
+    except Declined as reason:
+        return str(reason)
+    except Exception as error:  # the layer's code is anyone's
+        first_line = str(error).partition("\n")[0]
+        return f"its trial raised {type(error).__name__}: {first_line}"
+    return None if same else "it gave another result on a trial input"
+
+
+def _overrides_forward(kind: type) -> bool:
+    """Such a class may differ only where a trial doesn't look, as on large images."""
+    bases = [base for base in kind.__mro__ if base not in (nn.Module, nn.Sequential)]
+    return sum("forward" in vars(base) for base in bases) > 1
+
+
+def _method_agrees(adapter: FastPath) -> bool:
+    args = adapter.sample()
+    expected = getattr(adapter.layer, adapter.method)(*args)
+    return torch.equal(adapter.forward(*args).cpu(), expected.cpu())
+
+
+def _agrees(adapter: FastPath) -> bool:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.device("cpu"),
+        use_backend("portable"),
+        seeded(0),
+    ):
+        layer = _precise(adapter.layer)
+        for weight in layer.parameters():  # a weight of zero, as LoRA's are at first, hides its use
+            fan_in = weight[0].numel() if weight.ndim > 1 else 1
+            weight += torch.empty_like(weight).uniform_(-0.2, 0.2) * fan_in**-0.5
+        copied = type(adapter)(adapter.name, layer)
+        args = [_double(x) for x in copied.sample()]
+        for training in (False, True):
+            layer.train(training)
+            for part in layer.modules():
+                if isinstance(part, nn.modules.dropout._DropoutNd):
+                    part.eval()  # the fast path never runs beside one that is active
+            with seeded(0):
+                result = copied.forward(*args)
+            with seeded(0):
+                expected = _own_result(layer, args)
+            if not _same(result, expected):
+                return False
+    return True
 
 
 def _precise(module: nn.Module) -> Any:
     # A result kept on a module, such as a pruned weight or an attention map, can't be deep-copied.
     kept = [x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)]
     detached = {id(x): x.detach() for x in kept if not x.is_leaf}
-    return copy.deepcopy(module, detached).to("cpu", torch.float64).eval()
+    copied = copy.deepcopy(module, detached).to("cpu", torch.float64)
+    for part in copied.modules():
+        subclass.remove(part)
+    return copied
 
 
-@torch.no_grad()
-def _same(old: Callable[..., Tensor], new: Callable[..., Tensor], shape: tuple[int, ...]) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(1, *shape, generator=generator, dtype=torch.float64, device="cpu")
-    with use_backend("reference"):
-        expected, result = old(x).flatten(), new(x).flatten()
-    # Loose enough for a host that takes its softmax in float32.
-    return bool((result - expected).norm() <= 1e-5 * expected.norm())
+def _double(x: Any) -> Any:
+    return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+
+def _own_result(layer: nn.Module, args: list[Any]) -> Any:
+    # Some hosts make coordinates in float32, whatever the type of the network that takes them.
+    linears = [part for part in layer.modules() if isinstance(part, nn.Linear)]
+    hooks = [x.register_forward_pre_hook(lambda _, given: given[0].double()) for x in linears]
+    result = layer.forward(*args)
+    for hook in hooks:
+        hook.remove()
+    return result
+
+
+def _same(result: Any, expected: Any) -> bool:
+    if isinstance(expected, tuple | list):
+        return len(result) == len(expected) and all(map(_same, result, expected))
+    if not isinstance(expected, Tensor):
+        return bool(result == expected)
+    fits = result.shape == expected.shape
+    return fits and bool(
+        (result - expected).double().norm() <= TOLERANCE * expected.double().norm()
+    )

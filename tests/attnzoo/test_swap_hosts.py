@@ -3,87 +3,61 @@
 import copy
 import io
 import json
-from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import attnzoo
 from attnzoo.fusion import has_hooks
-
-pytest.importorskip("spandrel_extra_arches")
-timm = pytest.importorskip("timm")
-
-SWIN = {"img_size": 16, "embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 4}
-SIZES = {
-    "SwinIR": SWIN,
-    "HAT": SWIN | {"squeeze_factor": 4, "upscale": 2},
-    "DRCT": SWIN | {"gc": 4, "upscale": 2, "upsampler": "pixelshuffle"},
-    "Swin2SR": SWIN | {"upscale": 1},
-    "DAT": {"img_size": 16, "embed_dim": 128, "depth": [4], "num_heads": [2]},
-    "SRFormer": SWIN,
-    "Restormer": {"dim": 8, "num_blocks": [1] * 4, "num_refinement_blocks": 1},
-    "timm": {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4},
-}
+from tests.attnzoo.host_models import HOSTS, host, image, timm
 
 
-def host(name, **options):
-    """In float64, with every weight moved far enough for the attention to matter."""
-    options = SIZES[name] | options
-    if name == "timm":
-        net = timm.models.SwinTransformer(**{"img_size": (20, 28), "patch_size": 2} | options)
-    else:
-        package = "spandrel_extra_arches" if name in ("SRFormer", "Restormer") else "spandrel"
-        net = getattr(import_module(f"{package}.architectures.{name}"), name)(**options)
-    with torch.no_grad():
-        for parameter in net.double().parameters():
-            parameter += torch.randn_like(parameter) * min(parameter[0].numel() ** -0.5, 0.3)
-    return net.eval()
+@pytest.mark.parametrize("name", ["SwinIR", "HAT", "Swin2SR", "SRFormer", "Restormer", "timm"])
+def test_the_hosts_own_kind_keeps_the_result_and_the_weights(name):
+    original, x = host(name), image(name)
+    net, kind = copy.deepcopy(original), "channel" if name == "Restormer" else "window"
+    weights = dict(net.named_parameters())
+    for _ in range(2):
+        report = attnzoo.swap(net, kind)
+        assert not report.skipped and all(layer.exact for layer in report.swapped)
+    with attnzoo.record_backends() as used:
+        torch.testing.assert_close(net(x), original(x), atol=1e-10, rtol=0)
+    assert used or name == "Restormer"
+    assert all(x is weights[name] for name, x in net.named_parameters())
+    original.load_state_dict(net.state_dict())
 
 
-def image(name, size=None):
-    size = size or {"timm": (20, 28), "Restormer": (16, 24), "DRCT": (12, 20)}.get(name, (13, 18))
-    return torch.rand(2, 3, *size, dtype=torch.float64)
-
-
-def own_kind(name):
-    return "channel" if name == "Restormer" else "window"
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "size"),
-    [
-        ("SwinIR", {}, None),
-        ("SwinIR", {"img_size": 14, "window_size": 7, "qkv_bias": False, "qk_scale": 0.2}, (7, 21)),
-        ("SwinIR", {"img_size": 4}, None),  # too small a training size turns the shift off
-        ("SwinIR", {"start_unshuffle": 2, "upsampler": "pixelshuffle"}, (16, 32)),
-        ("HAT", {}, None),
-        ("DRCT", {}, None),
-        ("Restormer", {}, None),
-        ("Restormer", {"bias": True, "LayerNorm_type": "BiasFree"}, None),
-        ("timm", {"img_size": (32, 48)}, (32, 48)),
-        ("timm", {}, None),  # padded after the roll
-        ("timm", {"img_size": (12, 44)}, (12, 44)),  # a rectangle, shifted along one axis
-        ("timm", {"strict_img_size": False}, (36, 12)),
-        ("timm", {"window_size": (3, 5), "always_partition": True}, None),
-    ],
-)
-def test_the_hosts_own_kind_gives_the_same_result_and_gradient(name, options, size):
-    original, x = host(name, **options), image(name, size).requires_grad_()
-    net = copy.deepcopy(original)
-    report = attnzoo.swap(net, own_kind(name))
-    assert report.swapped and all(layer.exact for layer in report.swapped)
-    assert [path.rpartition(".")[2] for path in report.skipped] == ["overlap_attn"] * (
-        name == "HAT"
+@pytest.mark.parametrize("name", ["SwinIR", "HAT", "Restormer", "timm"])
+def test_weights_that_an_exact_swap_renamed_in_release_0_2_1_load(name):
+    """The file has one attention of each host, before and after that release swapped it."""
+    file = load_file(Path(__file__).with_name("swapped-0.2.1.safetensors"))
+    before, after = (
+        {key.removeprefix(start): x for key, x in file.items() if key.startswith(start)}
+        for start in (f"{name}/before/", f"{name}/after/")
     )
-    expected, result = original(x), net(x)
-    torch.testing.assert_close(result, expected, atol=1e-10, rtol=0)
-    gradients = [torch.autograd.grad(y.square().mean(), x)[0] for y in (result, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-10, rtol=1e-9)
-    # Once more, now that the layers hold our blocks.
-    attnzoo.swap(net, own_kind(name))
-    torch.testing.assert_close(net(x), expected, atol=1e-10, rtol=0)
+    net = host(name, **{"window_size": (3, 4)} if name == "timm" else {}).float()
+    report = attnzoo.swap(net, "channel" if name == "Restormer" else "window")
+    path = report.swapped[1].name
+    rest = {key: x for key, x in net.state_dict().items() if not key.startswith(f"{path}.attn")}
+    net.load_state_dict(rest | {f"{path}.attn.{key}": x for key, x in after.items()})
+    loaded = dict(net.get_submodule(path).attn.named_parameters())
+    torch.testing.assert_close(loaded, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["SwinIR", "HAT", "Uformer", "SCUNet"])
+def test_swaps_follow_each_other_and_accelerate(name):
+    direct, x = host(name), image(name)
+    net = copy.deepcopy(direct)
+    attnzoo.accelerate(net)
+    attnzoo.swap(net, "sliding", window_size=3)
+    for model in (net, direct):
+        attnzoo.swap(model, "sliding", window_size=3)
+    attnzoo.accelerate(net)
+    assert net.state_dict().keys() == direct.state_dict().keys()
+    torch.testing.assert_close(net(x), direct(x))
 
 
 def test_pretrained_swin_keeps_its_logits():
@@ -98,26 +72,21 @@ def test_pretrained_swin_keeps_its_logits():
         torch.testing.assert_close(net(x), expected, atol=1e-4, rtol=0)
 
 
+def test_a_swap_that_changes_nothing_warns():
+    net = host("SwinIR", depths=[1])
+    net.layers[0].residual_group.blocks[0].attn.softmax = nn.ReLU()
+    with pytest.warns(UserWarning, match="(?s)unchanged.*another result"):
+        assert not attnzoo.swap(net, "window").swapped
+
+
 @pytest.mark.parametrize(
-    ("name", "reason"), [("Swin2SR", "cosine"), ("DAT", "rectangular"), ("SRFormer", "permuted")]
+    ("name", "block"), [("SwinIR", "tea"), *((name, "sliding") for name in HOSTS)]
 )
-def test_layers_with_no_exact_equal_are_left_alone_and_reported(name, reason):
-    net, x = host(name), image(name)
-    expected = net(x)
-    with pytest.warns(UserWarning, match=f"(?s)unchanged.*{reason}"):
-        report = attnzoo.swap(net, "window")
-    assert not report.swapped and reason in str(report)
-    assert torch.equal(net(x), expected)
-    assert attnzoo.swap(net, "window", window_size=6).swapped
-
-
-@pytest.mark.parametrize("block", ["sliding", "tea"])
-@pytest.mark.parametrize("name", SIZES)
 def test_every_host_trains_copies_and_reloads(name, block):
     net, x = host(name).float().train(), image(name).float()
     shape = net(x).shape
     report = attnzoo.swap(net, block, window_size=5)
-    assert len(report.skipped) == 2 * (name == "DAT")
+    assert len(report.skipped) == HOSTS[name].never_swapped
     blocks = [module for module in net.modules() if isinstance(module, attnzoo.Attention)]
     assert len(blocks) == len(report.swapped)
     for module in net.modules():
@@ -167,15 +136,11 @@ def test_swinir_gets_no_hooks_which_would_cost_it_its_cuda_graph():
     assert not any(map(has_hooks, net.modules()))
 
 
-def test_a_copy_that_computes_something_else_is_noticed():
+def test_parts_that_no_block_has_are_reported():
     net = host("SwinIR", depths=[4])
-    first, second, third, _ = net.layers[0].residual_group.blocks
-    first.attn.softmax = nn.ReLU()
+    _, second, third, _ = net.layers[0].residual_group.blocks
     second.attn.gate = nn.Linear(12, 12)
     third.attn.attn_drop.p = 0.1
-    reasons = list(attnzoo.swap(net, "window").skipped.values())
-    assert len(reasons) == 3
-    assert "another result" in reasons[0] and "gate" in reasons[1] and "attn_drop" in reasons[2]
     dropped = [list(layer.dropped) for layer in attnzoo.swap(net, "sliding").swapped]
     assert dropped == [[], ["gate"], ["attn_drop"], []]
 
@@ -224,7 +189,7 @@ def test_swin2srs_table_and_values_mean_the_same():
 
 def test_timm_must_be_resized_first():
     net = host("timm")
-    attnzoo.swap(net, "window")
+    attnzoo.swap(net, "sliding")
     with pytest.raises(RuntimeError, match="set_input_size before"):
         net.set_input_size((64, 64))
 
@@ -242,8 +207,6 @@ def test_a_copy_that_shifts_without_a_mask_is_left_alone():
 def test_parameters_added_to_a_projection_are_never_lost_silently():
     net = host("SwinIR")
     net.layers[0].residual_group.blocks[0].attn.qkv.lora = nn.Parameter(torch.zeros(2, 12))
-    (reason,) = attnzoo.swap(net, "window").skipped.values()
-    assert "qkv.lora" in reason
     assert "qkv.lora" in attnzoo.swap(net, "sliding").swapped[0].dropped
 
 

@@ -78,9 +78,11 @@ def _why_not(
 ) -> str | None:
     if torch.is_grad_enabled():
         return "a backward pass needs the wide map"
+    if reason := why_not_layer(x, norm, linear, padding):  # first: a trace can't count threads
+        return reason
     if x.ndim != 4 or len(x) * math.prod(_grid(x)) < TASKS_PER_THREAD * torch.get_num_threads():
         return "the map is too small to share out"
-    return why_not_layer(x, norm, linear, padding) or why_not_taps(x, conv, len(linear.weight))
+    return why_not_taps(x, conv, len(linear.weight))
 
 
 @CPU.kernel("linear_depthwise", _why_not)

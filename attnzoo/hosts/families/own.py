@@ -11,15 +11,20 @@ from ..adapter import Adapter, HostAttention, add_biases
 from ..bridge import Bridge
 
 
+def _bridge(layer: Any) -> Any:
+    return next((part for part in layer.children() if isinstance(part, Bridge)), None)
+
+
 def _block(layer: Any) -> Any:
-    attention = getattr(layer, "attn", None)
-    return attention.block if isinstance(attention, Bridge) else attention
+    bridge = _bridge(layer)
+    return getattr(layer, "attn", None) if bridge is None else bridge.block
 
 
 class Own(Adapter):
     """A layer that ties its block's weights has `dense_attention` and `check_attention`."""
 
     looks_for = "our restorers: a registered block, as `attn`"
+    without_forward = "it holds one of our blocks already"
 
     @staticmethod
     def matches(layer: Any) -> bool:
@@ -33,7 +38,7 @@ class Own(Adapter):
         kind = options.pop("name")
         weights = block.state_dict(keep_vars=True)
         host = HostAttention(block.dim, getattr(block, "num_heads", None), kind, weights, options)
-        if isinstance(self.layer.attn, Bridge) and isinstance(block, QKVAttention):
+        if _bridge(self.layer) and isinstance(block, QKVAttention):
             host.scale = block.scale
         return host
 
@@ -43,11 +48,11 @@ class Own(Adapter):
     def prepare(self, block: nn.Module) -> None:
         if hasattr(self.layer, "check_attention"):
             self.layer.check_attention(block)
-        if type(block) is type(old := _block(self.layer)) and self.layer.attn is not old:
+        if type(block) is type(old := _block(self.layer)) and _bridge(self.layer):
             add_biases(block, old.state_dict())
 
     def install(self, block: nn.Module, exact: bool) -> None:
-        if isinstance(self.layer.attn, Bridge):
-            self.layer.attn.hold(block, exact)
+        if bridge := _bridge(self.layer):
+            bridge.block = block
         else:
             self.layer.attn = block

@@ -1,15 +1,19 @@
 """SwinIR and the models that kept its layer: DRCT, Swin2SR and SRFormer."""
 
-import inspect
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..adapter import Adapter, HostAttention, has, holds, other_parts, weights_of
+from ... import ops
+from ...fusion import Linear, Norm
+from .. import steps
+from ..adapter import Adapter, HostAttention, has, holds, noise, other_parts, weights_of
 from ..bridge import MapSize, WindowBridge
 from ..carry import square_table
-from ..trial import agree, layers_agree
 
 TABLE = "relative_position_bias_table"
 
@@ -38,14 +42,6 @@ def read_window_attention(attention: Any, window: tuple[int, int], shift: int) -
     )
 
 
-def on_one_window(attention: nn.Module, x: Tensor) -> Tensor:
-    return attention(x.flatten(1, 2))
-
-
-def _on_tokens(layer: nn.Module, x: Tensor) -> Tensor:
-    return layer(x.flatten(1, 2), tuple(x.shape[1:3]))
-
-
 def _size_for_mask(size: tuple[int, int], *_: Any, **__: Any) -> MapSize:
     return MapSize(size[0], size[1])
 
@@ -67,16 +63,37 @@ class SwinIR(Adapter):
     def window(self) -> tuple[int, int]:
         return self.layer.window_size, self.layer.window_size
 
+    @property
+    def shift(self) -> tuple[int, int]:
+        return self.layer.shift_size, self.layer.shift_size
+
     def read(self) -> HostAttention:
         return read_window_attention(self.layer.attn, self.window, self.layer.shift_size)
 
-    def reproduces(self, block: nn.Module) -> bool:
-        if not agree(self.layer.attn, on_one_window, block, self.window):
-            return False
-        # The shift and its mask are the layer's own code, which a copy may have changed too.
-        takes_size = list(inspect.signature(self.layer.forward).parameters) == ["x", "x_size"]
-        size = (self.layer.window_size, 2 * self.layer.window_size)
-        return not takes_size or layers_agree(self, _on_tokens, block, size)
+    def forward(self, x: Tensor, x_size: tuple[int, int]) -> Tensor:
+        layer, x = self.layer, steps.as_map(x, x_size)
+        x = steps.residual(x, steps.norm(layer.norm1), self.attention, layer.drop_path)
+        x = steps.residual(x, steps.norm(layer.norm2), self.feed_forward, layer.drop_path)
+        return x.flatten(1, 2)
+
+    def attention(self, x: Tensor, norm: Norm | None) -> Tensor:
+        attn = self.layer.attn
+        projections = steps.linear(attn.qkv), steps.linear(attn.proj)
+        table = steps.swin_table(getattr(attn, TABLE), self.window)
+        return steps.windows(x, norm, *projections, table, self.window, self.shift, attn.scale)
+
+    def feed_forward(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return steps.feed_forward(self.layer.mlp)(x, norm)
+
+    def sample(self) -> tuple[Any, ...]:
+        size = self.window[0], 2 * self.window[1]
+        return noise(1, size[0] * size[1], self.layer.attn.proj.out_features), size
+
+    def from_block(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        renamed = dict(weights)
+        rows, columns = (max(self.window) - side for side in self.window)
+        table = F.pad(renamed.pop("bias"), (-columns, -columns, -rows, -rows))
+        return renamed | {TABLE: table.flatten(1).T}
 
     def install(self, block: nn.Module, exact: bool) -> None:
         layer = self.layer
@@ -106,14 +123,51 @@ class Swin2SR(SwinIR):
         parts = ("logit_scale", "cpb_mlp", "relative_coords_table", "q_bias", "v_bias")
         return _makes_masks(layer) and has(layer.attn, "qkv", "proj", "num_heads", *parts)
 
+    def forward(self, x: Tensor, x_size: tuple[int, int]) -> Tensor:
+        layer, x = self.layer, steps.as_map(x, x_size)
+        for norm, branch in ((layer.norm1, self.attention), (layer.norm2, self.feed_forward)):
+            x = x + layer.drop_path(norm(branch(x, None)))
+        return x.flatten(1, 2)
+
+    def attention(self, x: Tensor, norm: Norm | None) -> Tensor:
+        attn = self.layer.attn
+        gain = attn.logit_scale.flatten().clamp(max=math.log(100)).exp()
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k = ops.normalize_heads(q, gain), ops.normalize_heads(k)
+            return ops.window_attention(q, k, v, self.window, self.shift, self._table(), scale=1)
+
+        qkv = Linear(steps.linear(attn.qkv).weight, self._qkv_bias())
+        return steps.attention(x, norm, qkv, steps.linear(attn.proj), attn.num_heads, attend)
+
+    def _table(self) -> Tensor:
+        flat = self.layer.attn.cpb_mlp(self.layer.attn.relative_coords_table).flatten(0, -2)
+        return steps.swin_table(16 * flat.sigmoid(), self.window)
+
+    def _qkv_bias(self) -> Tensor | None:
+        q, v = self.layer.attn.q_bias, self.layer.attn.v_bias
+        return None if q is None else torch.cat([q, torch.zeros_like(q), v])
+
     def read(self) -> HostAttention:
-        attention = self.layer.attn
-        table = 16 * attention.cpb_mlp(attention.relative_coords_table).sigmoid().flatten(0, -2)
-        weights = {"qkv.weight": attention.qkv.weight, "bias": square_table(table, self.window)}
-        if attention.q_bias is not None:
-            no_key_bias = torch.zeros_like(attention.q_bias)
-            weights["qkv.bias"] = torch.cat([attention.q_bias, no_key_bias, attention.v_bias])
+        weights = {"qkv.weight": self.layer.attn.qkv.weight, "bias": self._table()}
+        if (bias := self._qkv_bias()) is not None:
+            weights["qkv.bias"] = bias
         return self._inexact("cosine attention", weights, "qkv", "q_bias", "v_bias", "cpb_mlp")
+
+
+def _across_odd_shift(
+    q: Tensor, k: Tensor, v: Tensor, window: Any, shift: int, table: Tensor, scale: float
+) -> Tensor:
+    """SRFormer's windows, where the shift cuts through the 2×2 squares that give the keys.
+
+    One more pixel on each side of the queries' map aligns them. The keys' map then needs one more
+    row and column, which an extra channel hides from every query.
+    """
+    q = F.pad(q, (0, 1, 0, 0, 1, 1, 1, 1), value=1)
+    k, v = (F.pad(x, (0, 1, 0, 0, 0, 1, 0, 1)) for x in (k, v))
+    k[:, -1, ..., -1] = k[:, :, -1, ..., -1] = -3e4
+    out = ops.window_attention(q, k, v, window, (shift + 1) % window[0], table, scale=scale)
+    return out[:, 1:-1, 1:-1, :, :-1]
 
 
 class SRFormer(SwinIR):
@@ -126,6 +180,27 @@ class SRFormer(SwinIR):
             and holds(layer.attn, nn.Linear, "q", "kv", "proj")
             and has(layer.attn, "permuted_window_size", "num_heads")
         )
+
+    def attention(self, x: Tensor, norm: Norm | None) -> Tensor:
+        attn, dim, shift = self.layer.attn, x.shape[3], self.layer.shift_size
+        q, kv = steps.project(x, steps.joined(attn.q, attn.kv), norm).split([dim, dim // 2], 3)
+        if shift % 2:  # pixels are joined after the roll
+            kv = kv.roll((1, 1), (1, 2))
+        squares = kv.unflatten(3, (2, -1)).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+        k, v = squares.permute(5, 0, 1, 3, 2, 4, 6).flatten(4).unflatten(4, (attn.num_heads, -1))
+        table = steps.swin_table(getattr(attn, TABLE), attn.permuted_window_size)
+        attend = _across_odd_shift if shift % 2 else ops.window_attention
+        out = attend(q.unflatten(3, k.shape[3:]), k, v, self.window, shift, table, scale=attn.scale)
+        return steps.project_add(
+            out.flatten(3), steps.linear(attn.proj), None if norm is None else x
+        )
+
+    def feed_forward(self, x: Tensor, norm: Norm | None) -> Tensor:
+        mlp = self.layer.mlp
+        hidden = mlp.act(steps.project(x, steps.linear(mlp.fc1), norm))
+        conv, act = mlp.dwconv.depthwise_conv
+        hidden = hidden + act(steps.convolve(hidden, conv))
+        return steps.project_add(hidden, steps.linear(mlp.fc2), None if norm is None else x)
 
     def read(self) -> HostAttention:
         # Its keys and values join those of 2×2 pixels. Here one pixel stands for all four.
