@@ -25,11 +25,15 @@ class PublicDataset:
     parts: tuple[Part, ...] = ()
     by_hand: str = ""
     """Where to get a dataset that has no plain address."""
+    elsewhere: str = ""
+    """Someone else's copy, for when the address fails."""
 
 
 def _super_resolution(name: str, credit: str, count: int, also: str = "") -> PublicDataset:
     url = f"https://huggingface.co/datasets/eugenesiow/{name}/resolve/main/data/{name}_HR.tar.gz"
-    return PublicDataset(f"Super-resolution{also}", credit, (Part(url, r"[^/]+\.png", count),))
+    parts = (Part(url, r"[^/]+\.png", count),)
+    copies = "https://github.com/XPixelGroup/BasicSR/blob/master/docs/DatasetPreparation.md"
+    return PublicDataset(f"Super-resolution{also}", credit, parts, elsewhere=copies)
 
 
 def _denoising(name: str, kind: str, credit: str, count: int) -> PublicDataset:
@@ -77,9 +81,13 @@ DATASETS = {
             _div2k("train", 800, "bdc2d9338d4e574fe81bf7d158758658"),
             _div2k("valid", 100, "9fcdda83005c5e5997799b69f955ff88"),
         ),
+        elsewhere="https://huggingface.co/datasets/yangtao9009/DIV2K",
     ),
     "Flickr2K": PublicDataset(
-        "2,650 training photos; with DIV2K, DF2K", "Lim et al. 2017", (_FLICKR2K,)
+        "2,650 training photos; with DIV2K, DF2K",
+        "Lim et al. 2017",
+        (_FLICKR2K,),
+        elsewhere="https://huggingface.co/datasets/yangtao9009/Flickr2K",
     ),
     "BSDS200": PublicDataset("196 small training photos", _BERKELEY, _berkeley("train", 196)),
     "BSD400": PublicDataset("BSDS200 and 200 more", _BERKELEY, _berkeley("train|test", 396)),

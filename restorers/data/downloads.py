@@ -33,6 +33,8 @@ _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueErr
 def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dict[str, Path]:
     """Fetch the public datasets that the data root lacks, and return each one's folder.
 
+    One that fails doesn't stop the others. The error at the end names each failure.
+
     Args:
         names: Such as "Set5" or "DIV2K".
         mirror: An address or a folder that has the same archives, under the same file names.
@@ -45,19 +47,34 @@ def download(names: str | Sequence[str], *, mirror: Source | None = None) -> dic
             raise ValueError(f"{name} can't be downloaded: {how_to_get(name)} ({root})")
     if not missing:
         return folders
-    work = root / _WORK
+    work, failures = root / _WORK, {}
     with exclusive(work):
         for position, name in enumerate(missing):
-            archives = {part: _archive(part, mirror, work) for part in DATASETS[name].parts}
-            _unpack(archives, work / name, folders[name])
+            try:
+                archives = {part: _archive(part, mirror, work) for part in DATASETS[name].parts}
+                _unpack(archives, work / name, folders[name])
+            except ValueError as error:
+                failures[name] = f"{name}: {error}. {_other_ways(name, folders[name])}"
+                continue
             # An archive outlives a failure, so that the next try doesn't fetch it again.
-            wanted = {
-                part.url for later in missing[position + 1 :] for part in DATASETS[later].parts
-            }
+            undone = (*failures, *missing[position + 1 :])
+            wanted = {part.url for other in undone for part in DATASETS[other].parts}
             for part in archives:
                 if part.url not in wanted:
                     (work / part.file_name).unlink(missing_ok=True)
+    if failures:
+        ready = ", ".join(name for name in folders if name not in failures)
+        raise ValueError(" ".join(failures.values()) + f" Ready: {ready}." * bool(ready))
     return folders
+
+
+def _other_ways(name: str, folder: Path) -> str:
+    elsewhere = DATASETS[name].elsewhere
+    source = f"from {elsewhere}" if elsewhere else "another way"
+    return (
+        f"Get it {source} and put its ground truth in {folder}, "
+        "or pass --mirror with a folder that has the archive."
+    )
 
 
 def _known(name: str) -> str:
@@ -68,7 +85,9 @@ def _known(name: str) -> str:
 
 def _archive(part: Part, mirror: Source | None, work: Path) -> Path:
     if mirror is not None and not re.match("https?://", str(mirror)):
-        return Path(mirror).expanduser() / part.file_name
+        if not (file := Path(mirror).expanduser() / part.file_name).is_file():
+            raise ValueError(f"there is no {file}")
+        return file
     url = part.url if mirror is None else f"{str(mirror).rstrip('/')}/{part.file_name}"
     if not (work / part.file_name).exists():
         for left_by_a_kill in work.glob("tmp*"):
@@ -80,10 +99,7 @@ def _archive(part: Part, mirror: Source | None, work: Path) -> Path:
         try:
             return Path(pooch.retrieve(url, None, part.file_name, work, downloader=downloader))
         except requests.RequestException as error:
-            raise ValueError(
-                f"could not download {url}: {error}. If you can get the file another way, "
-                "pass its folder as --mirror"
-            ) from error
+            raise ValueError(f"could not download {url}: {error}") from error
 
 
 @dataclass

@@ -149,6 +149,20 @@ def test_a_failure_leaves_nothing_and_the_next_try_works(
     assert cli("data", "Set5", "--mirror", server.url).status == 0
 
 
+@pytest.mark.parametrize("fault", ["missing", "web page", "not in the folder"])
+def test_a_dead_address_stops_no_other_dataset(cli, tmp_path, root, server, set5, fault):
+    server.files["Flickr2K.tar"] = b"<html>Moved</html>" if fault == "web page" else None
+    server.files["Set5_HR.tar.gz"] = tarred(set5)
+    (tmp_path / "Set5_HR.tar.gz").write_bytes(tarred(set5))
+    mirror = tmp_path if fault == "not in the folder" else server.url
+    done = cli("data", "Flickr2K", "Set5", "Kodak24", "--mirror", mirror)
+    assert done.status == 1 and files_in(root) == [f"Set5/{n}.png" for n in range(5)]
+    error = done.err.splitlines()[-1]
+    assert error.startswith("error: Flickr2K: ") and error.endswith("Ready: Set5.")
+    assert "from https://huggingface.co/datasets/yangtao9009/Flickr2K" in error
+    assert "Kodak24: " in error and str(root / "Kodak24") in error
+
+
 def test_a_known_checksum_is_checked_and_a_users_archive_is_kept(tmp_path, root, monkeypatch):
     parts = []
     for part in DATASETS["DIV2K"].parts:
