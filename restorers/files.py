@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never damages what was there."""
 
+import hashlib
 import os
 import sys
 import time
@@ -11,7 +12,9 @@ from filelock import FileLock, Timeout
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    name = os.fsencode(path.name)  # the longest that a file system takes has no room to grow
+    short = path.name if len(name) < 100 else hashlib.sha256(name).hexdigest()
+    partial = path.with_name(f".{short}.partial")
     try:
         _write(partial, "wb", content.encode() if isinstance(content, str) else content)
         _replace(partial, path)
