@@ -9,9 +9,7 @@ from restorers.cli import options
 
 def restore(
     context: Context,
-    inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="PNG, JPEG, TIFF, BMP or WebP; or folders.")
-    ],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Images, or folders of them.")],
     output: Annotated[
         str, Option("--out", "--output", "-o", metavar="OUTPUT", help="A folder, or one file.")
     ],
@@ -25,7 +23,7 @@ def restore(
         ),
     ] = None,
     scale: Annotated[
-        int | None, Option(metavar="N", help="For the default model or bicubic.")
+        float | None, Option(metavar="N", help="Such as 4 or 1.5.  [default: the model's own]")
     ] = None,
     self_ensemble: options.SelfEnsemble = False,
     right: Annotated[
@@ -54,7 +52,8 @@ def restore(
 ) -> None:
     """Restore photos of any size.
 
-    Depth, alpha and colours are kept, and large images are tiled. Nothing is overwritten unasked.
+    Depth, alpha, colours and printed size are kept, and large images are tiled. Nothing is
+    overwritten unasked.
     """
     from restorers.restoring.runner import IncompleteRestoration
     from restorers.terminal import note, print_json, print_table

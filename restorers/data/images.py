@@ -1,32 +1,36 @@
 """Image files as (H, W, C) arrays, grey or RGB, the way a viewer shows them."""
 
 import io
+import logging
+import re
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
 import tifffile
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageFile
 
-FORMATS = {
-    ".png": "PNG",
-    ".jpg": "JPEG",
-    ".jpeg": "JPEG",
-    ".bmp": "BMP",
-    ".tif": "TIFF",
-    ".tiff": "TIFF",
-    ".webp": "WEBP",
-}
+from restorers.data import png, tiff
+from restorers.data.formats import FORMATS, UnsupportedImage, unread_kind
+
 SUFFIXES = frozenset(FORMATS)
 
 _TAG = ExifTags.Base
-_PNG_BITS, _PNG_COLOUR_TYPE = 24, 25  # places in the file
+_TAGS = (_TAG.Orientation, _TAG.ResolutionUnit, _TAG.XResolution, _TAG.YResolution)
+_PNG_BITS = 24  # its place in the file
+_SCREEN_DPI = 72
+_LARGEST_DPI = 1e8  # enlarged, it still fits TIFF's 32 bits
 # For each EXIF orientation: whether to mirror, then the quarter turns anticlockwise.
 _EXIF_ROTATIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+
+for _decoder in ("imagecodecs", "tifffile"):  # a damaged file gets our message alone
+    logging.getLogger(_decoder).addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,16 @@ class Photo:
     """The ICC profile that the pixels are in."""
     animated: bool = False
     """Whether the file has further frames or pages."""
+    dpi: tuple[float, float] | None = None
+    """Across, then down."""
+    colour_chunks: png.Chunks = field(default_factory=dict)
+    """What a PNG says of its colours besides a profile, such as `gAMA`."""
+    floating: bool = False
+    """Whether the file held floats, which some viewers take for linear light."""
 
-
-class _Unsupported(Exception):
-    """The file is sound, but of a kind that can't be read faithfully."""
+    @property
+    def is_transparent(self) -> bool:
+        return self.alpha is not None and self.alpha.min() < np.iinfo(self.alpha.dtype).max
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -52,109 +62,139 @@ def read_image(path: Path) -> np.ndarray:
 
 def read_photo(path: Path) -> Photo:
     with path.open("rb") as file:
+        head = file.peek()[:64]
         try:
-            return _decode(file)
+            return _read_tiff(file) if head.startswith(tiff.SIGNATURES) else _read(file, head)
         except Image.DecompressionBombError as error:
-            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-            raise ValueError(f"{path} is larger than the limit of {limit:,} pixels") from error
-        except _Unsupported as error:
-            raise ValueError(f"{path} holds {error}, which can't be read") from error
+            raise ValueError(f"{path} is larger than the limit of {_limit():,} pixels") from error
+        except UnsupportedImage as error:
+            raise ValueError(f"{path} is {error}, which can't be read") from error
         except MemoryError:
             raise
         except Exception as error:  # decoders meet damage with errors of every type
-            raise ValueError(
-                f"{path} is damaged, or is not a PNG, JPEG, TIFF, BMP or WebP image "
-                "of a kind that can be read"
-            ) from error
+            cause = "is damaged"
+            if "MAX_TEXT" in str(error):
+                cause = f"has more metadata than Pillow allows: {error}"
+            elif isinstance(error, Image.UnidentifiedImageError):
+                cause = "is damaged, or is not an image of a kind that can be read"
+                if kind := unread_kind(head):
+                    cause = f"is {kind}, which can't be read"
+            raise ValueError(f"{path} {cause}") from error
 
 
-def _decode(file: BinaryIO) -> Photo:
-    head = file.read(_PNG_COLOUR_TYPE + 1)
-    image: Any = Image.open(file, formats=sorted(set(FORMATS.values())))
-    profile = image.info.get("icc_profile")
-    # A phone's JPEG counts its depth map as a frame.
-    animated = image.format != "MPO" and getattr(image, "is_animated", False)
-    if image.format == "PNG" and head[_PNG_BITS] == 16:
-        samples = _deep_png(file, image, grey=not head[_PNG_COLOUR_TYPE] & 2)
-    elif image.format == "TIFF" and max(image.tag_v2.get(_TAG.BitsPerSample, (1,))) > 8:
-        samples = _deep_tiff(file, image)
+def _limit() -> int:
+    return 2 * (Image.MAX_IMAGE_PIXELS or 0)
+
+
+def _read(file: io.BufferedReader, head: bytes) -> Photo:
+    image: Any = Image.open(file)
+    # Pillow draws none of these itself, and would start Ghostscript for the first.
+    if image.format in ("EPS", "MPEG") or isinstance(image, ImageFile.StubImageFile):
+        raise UnsupportedImage(f"in the format {image.format}")
+    data = b""
+    if image.format == "PNG" or (image.format == "AVIF" and "icc_profile" not in image.info):
+        file.seek(0)
+        data = file.read()
+    chunks = png.colour_chunks(data) if image.format == "PNG" else _avif_colours(data)
+    if image.format == "PNG" and image.mode != "P" and head[_PNG_BITS] != 8:
+        # Pillow cuts colour to 8 bits, and misses a transparent shade of fewer.
+        samples, profile = imagecodecs.png_decode(data), image.info.get("icc_profile")
     else:
-        image.load()  # this turns a TIFF, and removes its tag
-        orientation = _orientation(image)
-        if image.mode in ("CMYK", "LAB"):
-            image, profile = in_srgb(image, profile), None
-        samples = _upright(_samples(image), orientation)
+        samples, profile = _in_grey_or_rgb(image)
+    tags: dict[int, Any] = {}
+    with suppress(SyntaxError, struct.error):  # damaged EXIF data beside sound pixels
+        exif = image.getexif()
+        tags = {code: exif[code] for code in _TAGS if code in exif}
+    photo = _photo(samples, tags | _resolution_tags(image), profile)
+    # A phone's JPEG counts its depth map as a frame, and Photoshop its layers.
+    animated = image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False)
+    return replace(photo, animated=animated, colour_chunks=chunks)
+
+
+def _read_tiff(file: io.BufferedReader) -> Photo:
+    with tifffile.TiffFile(file) as document:
+        page = document.pages.first
+        if 0 < _limit() < page.imagewidth * page.imagelength:
+            raise Image.DecompressionBombError
+        tags = {tag.code: tag.value for tag in page.tags if tag.code in _TAGS}
+        for code in (_TAG.XResolution, _TAG.YResolution):
+            with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+                dots, length = tags[code]
+                tags[code] = dots / length
+        if tiff.is_plain(page):
+            photo = _photo(tiff.plain_samples(page), tags, page.iccprofile)
+        else:
+            try:
+                image = Image.open(file, formats=["TIFF"])
+            except Image.UnidentifiedImageError:
+                raise UnsupportedImage(tiff.kind(page)) from None
+            samples, profile = _in_grey_or_rgb(image)
+            photo = _photo(samples, tags, profile, upright=True)
+        floating = page.sampleformat == tifffile.SAMPLEFORMAT.IEEEFP
+        return replace(photo, animated=document.pages.is_multipage, floating=floating)
+
+
+def _photo(
+    samples: np.ndarray, tags: Mapping[int, Any], profile: bytes | None, upright: bool = False
+) -> Photo:
+    """`tags` are TIFF's, which EXIF shares."""
+    mirror, turns = _EXIF_ROTATIONS.get(tags.get(_TAG.Orientation, 1), (0, 0))
+    samples, dpi = np.atleast_3d(samples), _dpi(tags)
+    if not upright:
+        samples = np.rot90(samples[:, ::-1] if mirror else samples, turns)
     colours = 1 if samples.shape[2] < 3 else 3
     alpha = np.ascontiguousarray(samples[..., colours:]) if samples.shape[2] > colours else None
-    return Photo(np.ascontiguousarray(samples[..., :colours]), alpha, profile or None, animated)
+    pixels = np.ascontiguousarray(samples[..., :colours])
+    return Photo(pixels, alpha, profile or None, dpi=dpi[::-1] if dpi and turns % 2 else dpi)
 
 
-def _samples(image: Image.Image) -> np.ndarray:
+def _resolution_tags(image: Image.Image) -> dict[int, Any]:
+    """What the format's own header says, which counts for more than EXIF."""
+    info = image.info
+    if image.format in ("JPEG", "MPO"):  # Pillow's dpi may be one that it made up
+        unit, (x, y) = info.get("jfif_unit", 0) + 1, info.get("jfif_density", (1, 1))
+    else:
+        unit, (x, y) = (2, info["dpi"]) if "dpi" in info else (1, info.get("aspect", (1, 1)))
+    tags = {_TAG.ResolutionUnit: unit, _TAG.XResolution: x, _TAG.YResolution: y}
+    return tags if _dpi(tags) else {}
+
+
+def _dpi(tags: Mapping[int, Any]) -> tuple[float, float] | None:
+    """With no unit, only the shape of a pixel is known."""
+    with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        x, y = float(tags[_TAG.XResolution]), float(tags[_TAG.YResolution])
+        unit = int(tags.get(_TAG.ResolutionUnit, 2))
+        factor = {1: _SCREEN_DPI / min(x, y), 2: 1, 3: 2.54}[unit]
+        if (unit != 1 or x != y) and all(0 < each * factor < _LARGEST_DPI for each in (x, y)):
+            return x * factor, y * factor
+    return None
+
+
+def _avif_colours(data: bytes) -> png.Chunks:
+    """Pillow passes over the codes that mark a wide gamut or HDR. PNG has the same ones."""
+    found = re.search(rb"colrnclx\0(.)\0(.)", data, re.S)
+    if not found or (found[1] in b"\1\2" and found[2] in b"\1\2\6\15"):  # sRGB, or unspecified
+        return {}
+    return {b"cICP": found[1] + found[2] + b"\0\1"}
+
+
+def _in_grey_or_rgb(image: Image.Image) -> tuple[np.ndarray, bytes | None]:
+    """The samples, and the profile that they are in."""
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return np.array(image).astype(np.uint16), profile
+    if image.mode in ("I", "F"):
+        raise UnsupportedImage(f"a {image.format} image of floating-point or signed values")
+    if image.mode in ("CMYK", "LAB"):
+        return np.array(in_srgb(image, profile)), None
+    image.load()  # some formats settle their mode only now
     mode = Image.getmodebase(image.mode)
     if image.mode in ("P", "PA"):
         palette = np.reshape(image.getpalette() or [], (-1, 3))
         # A palette's profile is for RGB, and viewers ignore that on a grey file.
-        grey = (palette == palette[:, :1]).all() and not image.info.get("icc_profile")
-        mode = "L" if grey else "RGB"
+        mode = "L" if (palette == palette[:, :1]).all() and not profile else "RGB"
     mode += "A" * image.has_transparency_data
-    return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
-
-
-def _deep_samples(file: BinaryIO) -> np.ndarray:
-    """Through OpenCV, since Pillow cuts colour to 8 bits."""
-    file.seek(0)
-    samples: Any = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if samples.ndim == 2:
-        return samples[..., None]
-    return cv2.cvtColor(
-        samples, cv2.COLOR_BGR2RGB if samples.shape[2] == 3 else cv2.COLOR_BGRA2RGBA
-    )
-
-
-def _deep_png(file: BinaryIO, image: Image.Image, grey: bool) -> np.ndarray:
-    orientation = _orientation(image)
-    samples = _deep_samples(file)
-    if grey and samples.shape[2] == 4:
-        samples = samples[..., 2:]
-    elif samples.shape[2] == 1 and "transparency" in image.info:
-        samples = np.dstack([samples, (samples != image.info["transparency"]) * np.uint16(65535)])
-    return _upright(samples, orientation)
-
-
-def _deep_tiff(file: BinaryIO, image: Any) -> np.ndarray:
-    tags = image.tag_v2
-    if image.mode in ("F", "I"):
-        raise _Unsupported("floating-point, signed or 32-bit pixels")
-    if image.mode == "CMYK":
-        raise _Unsupported("16-bit CMYK")
-    if tags.get(_TAG.PlanarConfiguration) == 2 and len(image.getbands()) > 1:
-        file.seek(0)  # OpenCV scrambles separate planes
-        with tifffile.TiffFile(file) as tiff:
-            page = tiff.pages.first
-            if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-                raise _Unsupported("compressed 16-bit channels in separate planes")
-            samples = _upright(np.moveaxis(page.asarray(), 0, 2), _orientation(image))
-    else:
-        samples = _deep_samples(file)  # already turned
-    samples = samples[..., : len(image.getbands())]  # an extra channel need not be alpha
-    if tags.get(_TAG.PhotometricInterpretation) == 0:  # white is zero
-        samples = ~samples
-    if tags.get(_TAG.ExtraSamples) == (1,):  # multiplied by alpha
-        gain = np.float32(65535) / samples[..., 3:].clip(1)
-        samples[..., :3] = np.rint(samples[..., :3] * gain).clip(0, 65535)
-    return samples
-
-
-def _orientation(image: Image.Image) -> Any:
-    try:
-        return image.getexif().get(_TAG.Orientation)
-    except (SyntaxError, struct.error):  # damaged EXIF data beside sound pixels
-        return None
-
-
-def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
-    mirror, turns = _EXIF_ROTATIONS.get(orientation, (0, 0))
-    return np.rot90(samples[:, ::-1] if mirror else samples, turns)
+    return np.array(image if image.mode == mode else image.convert(mode)), profile
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -1,18 +1,21 @@
 """From a `Photo` to a file that a viewer shows the same way."""
 
 import io
+import struct
 import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
+import imagecodecs
 import numpy as np
 import tifffile
-from PIL import Image
-from PIL.PngImagePlugin import putchunk
+from PIL import ExifTags, Image
 
-from restorers.data.images import FORMATS, Photo, in_srgb, to_8_bits, with_channels
+from restorers.data import png
+from restorers.data.formats import FORMATS
+from restorers.data.images import Photo, as_floats, in_srgb, to_8_bits, with_channels
 from restorers.files import write_atomically
 
 
@@ -24,63 +27,46 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "PNG": _Format(deep=True),
+    "PNG": _Format(1_000_000, deep=True),  # libpng's limit, and so most viewers'
     "TIFF": _Format(deep=True),
     "JPEG": _Format(65500, alpha=False),
     "WEBP": _Format(16383, profiles=(3,)),
     "BMP": _Format(profiles=()),
 }
-_PILLOW_OPTIONS: dict[str, dict[str, Any]] = {
-    "PNG": {"compress_level": 3},
-    "JPEG": {"quality": 95, "subsampling": 0},
-    "WEBP": {"lossless": True, "exact": True, "method": 1, "quality": 25},  # quality is effort
-}
-_PNG_HEADER = 33  # bytes of the signature and the IHDR chunk
+_BMP_RESOLUTION = 38  # its place in the file
+_METRES_PER_INCH = 0.0254
 
 
 def holds_16_bits(path: Path) -> bool:
     return _FORMATS[FORMATS[path.suffix.lower()]].deep
 
 
-def check_writable(path: Path, photo: Photo, scale: int) -> None:
-    """Refuses a format that can't hold this photo at `scale` times its size."""
+def check_writable(path: Path, photo: Photo, size: tuple[int, ...]) -> None:
+    """Refuses a format that can't hold this photo at a height and width of `size`."""
     name = FORMATS[path.suffix.lower()]
     limits = _FORMATS[name]
-    if (side := scale * max(photo.pixels.shape[:2])) > limits.largest_side:
+    if max(size) > limits.largest_side:
         raise ValueError(
-            f"{path} would have a side of {side} pixels, and the limit of {name} is "
-            f"{limits.largest_side}: write PNG or TIFF"
+            f"{path} would have a side of {max(size)} pixels, and the limit of {name} is "
+            f"{limits.largest_side}: write {'TIFF' if name == 'PNG' else 'PNG or TIFF'}"
         )
-    alpha = photo.alpha
-    if not limits.alpha and alpha is not None and alpha.min() < np.iinfo(alpha.dtype).max:
+    if not limits.alpha and photo.is_transparent:
         raise ValueError(f"{path} can't hold transparency: write PNG, TIFF or WebP")
+    if name != "PNG" and not photo.profile and png.needs_cicp(photo.colour_chunks):
+        raise ValueError(f"{path} can't hold the input's HDR or wide-gamut coding: write PNG")
 
 
 def write_photo(path: Path, photo: Photo) -> None:
-    check_writable(path, photo, 1)
+    check_writable(path, photo, photo.pixels.shape[:2])
     name = FORMATS[path.suffix.lower()]
+    if name != "PNG" and not photo.profile:
+        photo = replace(photo, profile=png.as_profile(photo.colour_chunks, photo.pixels.shape[2]))
     photo = _within(_FORMATS[name], photo)
     samples = photo.pixels if photo.alpha is None else np.dstack([photo.pixels, photo.alpha])
-    file = io.BytesIO()
-    if name == "TIFF":
-        tifffile.imwrite(
-            file,
-            _squeezed(samples),
-            photometric="rgb" if photo.pixels.shape[2] == 3 else "minisblack",
-            extrasamples=None if photo.alpha is None else ["unassalpha"],
-            iccprofile=photo.profile,
-            compression="zlib",
-            compressionargs={"level": 3},
-            predictor=True,
-            metadata=None,
-        )
-    elif name == "BMP" or samples.dtype == np.uint16:  # Pillow would lose alpha, or 8 of the bits
-        _write_with_opencv(file, path.suffix.lower(), samples, photo.profile)
-    else:
-        image = Image.fromarray(_squeezed(samples))
-        image.save(file, name, icc_profile=photo.profile, **_PILLOW_OPTIONS[name])
+    encode = {"PNG": _png, "TIFF": _tiff, "BMP": _bmp, "JPEG": _jpeg, "WEBP": _webp}[name]
+    content = encode(_squeezed(samples), photo)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, file.getvalue())
+    write_atomically(path, content)
 
 
 def _within(limits: _Format, photo: Photo) -> Photo:
@@ -100,15 +86,73 @@ def _squeezed(samples: np.ndarray) -> np.ndarray:
     return samples[..., 0] if samples.shape[2] == 1 else samples
 
 
-def _write_with_opencv(
-    file: io.BytesIO, suffix: str, samples: np.ndarray, profile: bytes | None
-) -> None:
+def _png(samples: np.ndarray, photo: Photo) -> bytes:
+    chunks = dict(photo.colour_chunks)
+    if photo.profile:
+        chunks[b"iCCP"] = b"ICC profile\0\0" + zlib.compress(photo.profile)
+        chunks.pop(b"sRGB", None)  # a file may have only one of the two
+    if photo.dpi:
+        chunks[b"pHYs"] = struct.pack(">2IB", *_dots_per_metre(photo.dpi), 1)
+    if samples.dtype == np.uint8:
+        return png.with_chunks(_with_pillow(samples, "PNG", compress_level=3), chunks)
+    # The low bytes are noise, on which a deeper search gains nothing.
+    fast = {"filter": imagecodecs.PNG.FILTER.SUB, "strategy": imagecodecs.PNG.STRATEGY.RLE}
+    return png.with_chunks(bytes(imagecodecs.png_encode(samples, 1, **fast)), chunks)
+
+
+def _tiff(samples: np.ndarray, photo: Photo) -> bytes:
+    file = io.BytesIO()
+    tifffile.imwrite(
+        file,
+        as_floats(samples) if photo.floating else samples,
+        photometric="rgb" if photo.pixels.shape[2] == 3 else "minisblack",
+        extrasamples=None if photo.alpha is None else ["unassalpha"],
+        iccprofile=photo.profile,
+        resolution=photo.dpi,
+        compression="zlib",
+        compressionargs={"level": 3},
+        predictor=True,
+        metadata=None,
+    )
+    return file.getvalue()
+
+
+def _bmp(samples: np.ndarray, photo: Photo) -> bytes:
+    """Through OpenCV, since Pillow would lose alpha."""
+    samples = np.atleast_3d(samples)
     # OpenCV wants blue first, and has no grey with alpha.
     order = {1: [0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[samples.shape[2]]
-    done, encoded = cv2.imencode(suffix, samples.take(order, axis=2))
+    done, encoded = cv2.imencode(".bmp", samples.take(order, axis=2))
     if not done:
-        raise ValueError(f"the image is too large for a {suffix} file: write TIFF")
-    file.write(encoded.data[:_PNG_HEADER])
-    if profile and samples.shape[2] != 2:
-        putchunk(file, b"iCCP", b"ICC profile\0\0" + zlib.compress(profile))
-    file.write(encoded.data[_PNG_HEADER:])
+        raise ValueError("the image is too large for a .bmp file: write TIFF")
+    if photo.dpi:
+        struct.pack_into("<2i", encoded.data, _BMP_RESOLUTION, *_dots_per_metre(photo.dpi))
+    return encoded.tobytes()
+
+
+def _jpeg(samples: np.ndarray, photo: Photo) -> bytes:
+    dpi = photo.dpi if photo.dpi and max(photo.dpi) <= 65535 else (0, 0)
+    return _with_pillow(samples, "JPEG", **_tagged(photo), dpi=dpi, quality=95, subsampling=0)
+
+
+def _webp(samples: np.ndarray, photo: Photo) -> bytes:
+    effort = {"method": 1, "quality": 25}
+    return _with_pillow(samples, "WEBP", **_tagged(photo), lossless=True, exact=True, **effort)
+
+
+def _with_pillow(samples: np.ndarray, name: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(samples).save(file, name, **options)
+    return file.getvalue()
+
+
+def _tagged(photo: Photo) -> dict[str, Any]:
+    """WebP has its resolution in EXIF alone, and a JPEG's own header holds only whole numbers."""
+    exif, tag = Image.Exif(), ExifTags.Base
+    if photo.dpi:
+        exif[tag.XResolution], exif[tag.YResolution], exif[tag.ResolutionUnit] = *photo.dpi, 2
+    return {"icc_profile": photo.profile, "exif": exif.tobytes() if exif else b""}
+
+
+def _dots_per_metre(dpi: tuple[float, float]) -> list[int]:
+    return [min(round(each / _METRES_PER_INCH), 2**31 - 1) for each in dpi]

@@ -10,9 +10,12 @@ from pathlib import Path
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Source
 from restorers.data.datasets import files_under
+from restorers.data.formats import READ_ONLY_SUFFIXES
 from restorers.data.images import SUFFIXES
 from restorers.data.matching import pair_views
 from restorers.terminal import note
+
+_READ = SUFFIXES | READ_ONLY_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def plan_files(
             allowed = suffix or ", ".join(sorted(SUFFIXES))
             raise ValueError(f"{out} must end in {allowed}, or in / if it is a folder")
         targets = {sources[0]: out}
-    elif out.is_file() or (out.suffix.lower() in SUFFIXES and not is_folder):
+    elif out.is_file() or (out.suffix.lower() in _READ and not is_folder):
         raise ValueError(f"the output must be a folder, but {out} names a file")
     else:
         targets = _renamed(_places(sources, out), suffix)
@@ -68,7 +71,7 @@ def with_right_views(jobs: list[FileJob], inputs: Sequence[Source], right: Sourc
         raise ValueError("with --right, name two files or two folders: one for each view")
     partners = {left: right}
     if right.is_dir():
-        files = [file for file in files_under(right) if file.suffix.lower() in SUFFIXES]
+        files = [file for file in files_under(right) if file.suffix.lower() in _READ]
         partners = dict(pair_views([job.source for job in jobs], files, (left, right)))
     jobs = [replace(job, right=partners[job.source]) for job in jobs]
     _refuse_clashes(jobs)
@@ -89,15 +92,15 @@ def _places(sources: list[Path], out: Path) -> dict[Path, Path]:
         for file in files_under(source):
             if results and file.parent.resolve().is_relative_to(results):
                 continue  # what an earlier call wrote
-            if file.suffix.lower() in SUFFIXES:
+            if file.suffix.lower() in _READ:
                 places[file] = folder / file.relative_to(source)
             else:
                 passed_over.append(file)
+    kinds = ", ".join(sorted({file.suffix.lower() or file.name for file in passed_over}))
     if not places:
-        folders = ", ".join(map(str, sources))
-        raise ValueError(f"no images in {folders} (looked for {', '.join(sorted(SUFFIXES))})")
+        folders, found = ", ".join(map(str, sources)), f"found {kinds}; " if kinds else ""
+        raise ValueError(f"no images in {folders} ({found}looked for {', '.join(sorted(_READ))})")
     if passed_over:
-        kinds = ", ".join(sorted({file.suffix.lower() or file.name for file in passed_over}))
         note(f"Files of other kinds are passed over: {len(passed_over)} ({kinds})")
     return places
 
@@ -130,7 +133,7 @@ def _refuse_clashes(jobs: list[FileJob]) -> None:
     claimed: dict[str, Path] = {}
     for job in jobs:
         for path in job.outputs:
-            if path.exists() and _identity(path) in inputs:
+            if os.path.exists(path) and _identity(path) in inputs:
                 raise ValueError(f"the output {path} is the input {inputs[_identity(path)]}")
             other = claimed.setdefault(_folded(path), job.source)
             if other != job.source:

@@ -151,6 +151,9 @@ def test_each_input_gets_a_name_of_its_own(cli, images, tmp_path, arguments, wri
         ("empty -o out", "no images in empty"),
         ("in -o out --tile 0", "at least 16"),
         ("in -o out --tile 64 --overlap 33", "half of the tile"),
+        ("in -o out --scale 0", "above 0"),
+        ("in -o out --scale nan", "above 0"),
+        ("in -o out --scale inf", "at most"),
         ("in -o old --overwrite --skip-existing", "not both"),
         ("in/a.png -o a.webp --scale 820", "limit of WEBP is 16383"),
         ("in/a.png -o a.png --scale 100000", "GB of memory"),
@@ -238,3 +241,34 @@ def test_a_palette_of_greys_stays_in_the_channels_of_its_profile(tmp_path):
     restorers.restore(tmp_path / "a.png", tmp_path / "b.png", "bicubic", scale=1)
     with Image.open(tmp_path / "b.png") as result:
         assert (result.mode, result.info["icc_profile"]) == ("RGB", profile)
+
+
+@pytest.mark.parametrize("name", ["x" * 246 + ".png", "é" * 125 + "x.png"], ids=["250", "255"])
+def test_a_name_as_long_as_the_file_system_takes(cli, images, tmp_path, name):
+    images(f"in/{name}")
+    assert cli("restore", "in", "-o", "out", *BICUBIC).status == 0
+    assert files(tmp_path / "out").keys() == {name}
+
+
+def test_a_result_whose_name_would_be_too_long_fails_alone_and_before_the_work(images, tmp_path):
+    images("in/a.png", f"in/{'x' * 246}.png")
+    calls = []
+    net = Applies(lambda x: calls.append(x.shape[2:]) or x)
+    with pytest.raises(IncompleteRestoration, match=r"x\.compare\.png: File name too long"):
+        restorers.restore("in", "out", net, compare=True, device="cpu")
+    assert calls.count((12, 20)) == 1
+    assert files(tmp_path / "out").keys() == {"a.png", "a.compare.png"}
+
+
+@pytest.mark.parametrize(
+    ("scale", "size"), [(3, (168, 144)), (1.5, (84, 72)), (0.3, (17, 14)), (5, (280, 240))]
+)
+def test_another_scale_is_resized_from_the_models_result(cli, tmp_path, photo, scale, size):
+    Image.fromarray(photo(7)).save("a.png")
+    model = ("restore", "a.png", "--model", "tea-tiny-x4", "--float32")
+    cli(*model, "-o", "own.png")
+    result = cli(*model, "-o", "b.png", "--scale", scale, "--compare")
+    assert f"resized to {scale}" in result.err
+    expected = Image.open("own.png").resize(size, Image.BICUBIC)
+    assert np.abs(np.array(Image.open("b.png"), int) - expected).max() <= 1
+    assert np.array_equal(np.array(Image.open("b.compare.png"))[:, -size[0] :], Image.open("b.png"))
