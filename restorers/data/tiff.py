@@ -1,4 +1,4 @@
-"""Grey and RGB TIFFs through tifffile, which reads every depth and layout of them."""
+"""Grey and RGB TIFFs through tifffile, which reads more depths and layouts than Pillow."""
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffPage
@@ -11,13 +11,15 @@ _COLOURS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RG
 
 
 def is_plain(page: TiffPage) -> bool:
-    """Palettes, inks and the like are left to Pillow, which knows their colours up to 8 bits."""
+    """Palettes, inks and JPEG are left to Pillow, which knows their colours up to 8 bits."""
     if page.is_dng or (page.is_reduced and page.subifds) or _is_canon_raw(page):
         raise UnsupportedImage("a camera's raw image, or a TIFF that starts with a preview")
     bits = np.max(page.bitspersample)
     planes = page.planarconfig == 2 and page.extrasamples
+    if bits == 8 and not planes and page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG):
+        return False
     if page.photometric in _COLOURS and (bits >= 8 or planes):
-        return page.compression != COMPRESSION.OJPEG
+        return True
     if bits > 8 or planes:
         raise UnsupportedImage(kind(page))
     return False
@@ -44,7 +46,10 @@ def plain_samples(page: TiffPage) -> np.ndarray:
         raise UnsupportedImage("a TIFF of a volume or of many bands")
     if not all(page.databytecounts):
         raise ValueError("missing strips")  # tifffile would fill them with black
-    planes = page.asarray(squeeze=False)[:, 0]
+    try:
+        planes = page.asarray(squeeze=False)[:, 0]
+    except NotImplementedError:
+        raise UnsupportedImage(kind(page)) from None
     samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
     alpha = extras[0] if extras else EXTRASAMPLE.UNSPECIFIED
     samples = samples[..., : colours + bool(alpha)]
