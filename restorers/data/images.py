@@ -155,7 +155,7 @@ def _resolution_tags(image: Image.Image) -> dict[int, Any]:
         unit, (x, y) = info.get("jfif_unit", 0) + 1, info.get("jfif_density", (1, 1))
     else:
         unit, (x, y) = (2, info["dpi"]) if "dpi" in info else (1, info.get("aspect", (1, 1)))
-    tags = {_TAG.ResolutionUnit: unit, _TAG.XResolution: x, _TAG.YResolution: y}
+    tags: dict[int, Any] = {_TAG.ResolutionUnit: unit, _TAG.XResolution: x, _TAG.YResolution: y}
     return tags if _dpi(tags) else {}
 
 

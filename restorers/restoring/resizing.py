@@ -28,7 +28,7 @@ def visible_colours(photo: Photo) -> np.ndarray:
         faint.view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5, labelType=cv2.DIST_LABEL_PIXEL
     )
     nearest -= 1  # the solid pixels are numbered from 1, row by row
-    return photo.pixels[~faint].take(nearest, axis=0)
+    return photo.pixels[~faint].take(nearest.astype(np.int32, copy=False), axis=0)
 
 
 def resized(photo: Photo, given: np.ndarray, restored: np.ndarray, size: Size) -> Photo:

@@ -208,7 +208,7 @@ def _restore_file(
         note(f"{job.source} has several frames or pages; only the first is restored")
     if before.pixels.dtype == np.uint16 and not holds_16_bits(job.target):
         note(f"{job.source} has 16 bits, but {job.target} can hold only 8")
-    right = job.right and read_photo(job.right)
+    right = read_photo(job.right) if job.right else None
     after, tiles = restore_photo(inference, before, right, size, exact, progress)
     write_photo(job.target, after)
     if job.comparison:
