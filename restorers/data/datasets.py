@@ -48,6 +48,11 @@ class Dataset:
     """Where parts of the dataset are scored apart too, the one that each image is in."""
 
 
+def readable(name: str) -> str:
+    """A name that every output can hold: a byte that is not UTF-8 is spelt out, as `\\xe9`."""
+    return re.sub("[\ud800-\udfff]", lambda byte: f"\\x{ord(byte[0]) % 256:02x}", name)
+
+
 def is_here(name: str) -> bool:
     """Whether the data root has a folder of this name with anything in it."""
     return any((data_root() / name).glob("*"))
@@ -63,7 +68,7 @@ def find_datasets(
     datasets = [(find or find_ground_truth)(os.fspath(source), split) for source in sources]
     names = [found.name for found in datasets]
     return [
-        found if names.count(found.name) == 1 else replace(found, name=str(source))
+        replace(found, name=readable(found.name if names.count(found.name) == 1 else str(source)))
         for source, found in dict(zip(sources, datasets, strict=True)).items()
     ]
 

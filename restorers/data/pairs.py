@@ -15,7 +15,7 @@ from PIL import Image
 
 from attnzoo.folders import cache_root
 from restorers.data.cache import CacheError, Entry
-from restorers.data.datasets import Dataset
+from restorers.data.datasets import Dataset, readable
 from restorers.data.decoding import Decoded, Decoding, Pixels
 from restorers.devices import free_memory
 from restorers.terminal import note, track
@@ -51,6 +51,10 @@ class Pair:
     path: Path
     degraded: np.ndarray
     ground_truth: np.ndarray
+
+    def __post_init__(self) -> None:
+        # This name goes into reports. An example's is part of a run's identity, and stays as it is.
+        object.__setattr__(self, "name", readable(self.name))
 
 
 def read_example(
