@@ -75,7 +75,7 @@ def block(text: str) -> dict[str, Any]:
     if not name:
         raise ValueError("a block's name is empty")
     found = {"name": name}
-    for key, value in map(_assigned, re.split(r"[,:]\s*(?=\w+=)", *options) if options else ()):
+    for key, value in map(_assigned, re.split(r"[,:]\s*(?=\w+=)", options[0]) if options else ()):
         if key in found:
             raise ValueError(f"{key} is given twice in {text!r}")
         found[key] = value

@@ -77,7 +77,8 @@ def match_frames(
     theirs = {frames[path] for path in targets}
     if any(number < 0 for _, number in frames.values()) or theirs & {frames[p] for p in inputs}:
         return match(inputs, targets, roots)
-    ordered, sources, matched = sorted(frames, key=frames.__getitem__), set(inputs), {}
+    ordered, sources = sorted(frames, key=frames.__getitem__), set(inputs)
+    matched: dict[Path, Path] = {}
     for path, other in zip_longest(ordered[::2], ordered[1::2]):
         (series, number), (its_series, its_number) = frames[path], frames.get(other, ("", 0))
         apart = series != its_series or its_number - number > _FARTHEST_FRAME
