@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from attnzoo import ops, use_backend
+from attnzoo import explain_backends, ops, use_backend
 from attnzoo.backends.cpu import rolling
 from attnzoo.backends.cpu.backend import CPU
 from attnzoo.blocks.window import WindowAttention
@@ -262,3 +262,22 @@ def test_group_attention(shape, count, window):
 @pytest.mark.parametrize("shape", MAPS)
 def test_dense_attention(shape):
     check(dense_attention, *(sliced(*shape) for _ in "qkv"), 0.3)
+
+
+@pytest.mark.parametrize("size", [2, 10, 16, 45])
+@pytest.mark.parametrize("learned", [False, True])
+def test_normalize_heads_is_torchs_normalize(size, learned):
+    x = torch.randn(2, 5, 7, 2, 3, size)[:, :, :, 1]
+    x[0, 0, 0, 0] = 0
+    leaves = [x.requires_grad_(), torch.randn(3, requires_grad=True)][: 1 + learned]
+    with explain_backends() as choices:
+        found = ops.normalize_heads(*leaves)
+    assert [choice.backend for choice in choices] == ["cpu"]
+    wanted = torch.nn.functional.normalize(x.double(), dim=-1)
+    wanted = (wanted * leaves[1][:, None] if learned else wanted).float()
+    with use_backend("reference"):
+        defined = ops.normalize_heads(*leaves)
+    dout = torch.randn_like(found)
+    results = [(y, *torch.autograd.grad(y, leaves, dout)) for y in (found, defined, wanted)]
+    for ours in results[:2]:
+        torch.testing.assert_close(ours, results[2], atol=1e-5, rtol=1e-4)

@@ -1,3 +1,14 @@
 """Numba kernels for any CPU, on torch's own threads. Each module registers its own."""
 
-from . import attention, channel, depthwise, group, linear, pooled, resample, rolling, windows
+from . import (
+    attention,
+    channel,
+    depthwise,
+    group,
+    linear,
+    pooled,
+    resample,
+    rolling,
+    unit_heads,
+    windows,
+)
