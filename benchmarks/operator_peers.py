@@ -22,13 +22,17 @@ def require(backend):
         pytest.skip(reason)
 
 
+def _padded(work, least):
+    return power_of_two_heads([torch.empty(0, work.head_dim)], least)[0].shape[1]
+
+
 def natten(work, pass_):
     require("natten")
     import natten
 
     from attnzoo.backends.natten import LEAST_HEAD_DIM, NATTEN
 
-    size = power_of_two_heads(work.head_dim, LEAST_HEAD_DIM).padded
+    size = _padded(work, LEAST_HEAD_DIM)
     qkv = [leaf(*work.shape[:4], size).requires_grad_(pass_ != "forward") for _ in range(3)]
     why_not = NATTEN.kernels["box_attention"].why_not
     if reason := why_not(*qkv, work.bias_table(), work.box, 1.0, False):
@@ -67,7 +71,7 @@ def flex(work, pass_, tile):
         pytest.skip("on a CPU it has no backward pass")
     layout = Layout.of(work.box, *work.size, tile)
     mask, bias = layout.block_mask(DEVICE), work.bias_table()
-    size = power_of_two_heads(work.head_dim, 16).padded
+    size = _padded(work, 16)
     qkv = [leaf(work.batch, work.heads, mask.seq_lengths[0], size) for _ in range(3)]
     options = {"score_mod": layout.score_mod(bias), "block_mask": mask}
     if not ON_GPU:  # its CPU kernel wants room in each list for every block
