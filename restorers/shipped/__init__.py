@@ -7,10 +7,9 @@ MODELS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.safet
 
 def default_model(scale: int | None) -> str:
     """What `restore` uses when it is given no model."""
-    name = f"tea-tiny-x{2 if scale is None else scale}"
-    if name not in MODELS:
+    if scale is not None and scale < 2:
         raise ValueError(
-            f"no shipped model enlarges by {scale}: pass --scale 2 or 4, or a --model, "
+            "the default models enlarge: pass a --scale above 1, or a --model, "
             "such as tea-tiny-denoise or a checkpoint"
         )
-    return name
+    return "tea-tiny-x2" if scale in (None, 2) else "tea-tiny-x4"

@@ -34,17 +34,20 @@ def test_the_cards_scores_are_the_models(name, public_data):
     assert float(stated[2]) == pytest.approx(scores.ssim, abs=0.0001)
 
 
-@pytest.mark.parametrize(("options", "scale"), [((), 2), (("--scale", 4), 4)])
-def test_restore_needs_no_model(cli, tmp_path, photo, write_image, options, scale):
+@pytest.mark.parametrize(
+    ("options", "scale", "model"),
+    [((), 2, "x2"), (("--scale", 4), 4, "x4"), (("--scale", 3), 3, "x4")],
+)
+def test_restore_needs_no_model(cli, tmp_path, photo, write_image, options, scale, model):
     write_image(tmp_path / "photo.jpg", photo(0))
     done = cli("restore", "photo.jpg", "-o", "big.png", *options)
-    assert done.status == 0 and f"tea-tiny-x{scale}" in done.err
+    assert done.status == 0 and f"tea-tiny-{model}" in done.err
     assert read_image(tmp_path / "big.png").shape == (48 * scale, 56 * scale, 3)
 
 
 def test_a_scale_without_a_model_is_explained(cli, tmp_path, photo, write_image):
     write_image(tmp_path / "photo.jpg", photo(0))
-    assert "--scale 2 or 4" in cli("restore", "photo.jpg", "-o", "big.png", "--scale", 3).err
+    assert "--scale above 1" in cli("restore", "photo.jpg", "-o", "big.png", "--scale", 1).err
 
 
 def test_other_commands_take_their_names(cli):
