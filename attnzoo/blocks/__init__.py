@@ -14,6 +14,13 @@ from .tea import TEAttention
 from .channel import ChannelAttention
 from .group import GroupAttention
 from .group_layers import GroupLayer, LiftingLayer
+from .overlapping import OverlappingAttention
+from .rectangle import RectangleAttention
+from .permuted import PermutedAttention
+from .anchored import AnchoredAttention
+from .grid import GridAttention
+from .category import CategoryAttention
+from .linear import LinearAttention
 from .none import NoAttention
 from .conv import ConvMixer
 
@@ -21,17 +28,24 @@ BUILT_IN.update(info(name).cls for name in names())
 
 __all__ = [
     "AdaptiveAttention",
+    "AnchoredAttention",
     "Attention",
+    "CategoryAttention",
     "ChannelAttention",
     "ConvMixer",
     "DownsampledAttention",
     "GlobalAttention",
+    "GridAttention",
     "GroupAttention",
     "GroupLayer",
     "LiftingLayer",
+    "LinearAttention",
     "NoAttention",
+    "OverlappingAttention",
+    "PermutedAttention",
     "QKVAttention",
     "QKVOptions",
+    "RectangleAttention",
     "SlidingAttention",
     "TEAttention",
     "WindowAttention",

@@ -61,6 +61,12 @@ def positive(name: str, value: int) -> int:
     return value
 
 
+def whole(name: str, value: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+        raise ValueError(f"{name} must be a whole number from 0 on, not {value!r}")
+    return value
+
+
 def odd(name: str, value: int) -> int:
     if positive(name, value) % 2 == 0:
         raise ValueError(f"{name} must be odd, not {value}")

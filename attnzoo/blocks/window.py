@@ -11,7 +11,13 @@ from .heads import QKVOptions
 from .qkv import QKVAttention
 
 
-@register("window", aliases=("wa", "swin"), paper="Liu et al. 2021 (Swin)", complexity="O(N·w²)")
+@register(
+    "window",
+    aliases=("wa", "swin"),
+    paper="Liu et al. 2021 (Swin)",
+    complexity="O(N·w²)",
+    departures="Windows are cut off at the edge, where Swin rolls and masks with −100",
+)
 class WindowAttention(QKVAttention):
     """Attention within fixed windows, which every second layer shifts by half (Swin).
 

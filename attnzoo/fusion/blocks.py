@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import blocks
 from ..blocks.adaptive import Offsets
 from ..blocks.downsampled import Polyphase, Slots
+from ..blocks.order import padded
 from ..dispatch.fusable import FUSIONS
 from ..ops import channel_attention
 from ..ops.box import Box
@@ -25,6 +26,12 @@ _PADS_HEADS = (
     blocks.AdaptiveAttention,
     blocks.DownsampledAttention,
     blocks.TEAttention,
+    blocks.OverlappingAttention,
+    blocks.RectangleAttention,
+    blocks.PermutedAttention,
+    blocks.AnchoredAttention,
+    blocks.GridAttention,
+    blocks.CategoryAttention,
 )
 _WINDOWS = blocks.WindowAttention.attend
 
@@ -32,6 +39,12 @@ _WINDOWS = blocks.WindowAttention.attend
 def _projections(block: Any) -> tuple[Linear, Linear] | None:
     qkv, proj = read(block.qkv, Linear), read(block.proj, Linear)
     return None if qkv is None or proj is None or qkv.weight.shape[1] != block.dim else (qkv, proj)
+
+
+def _heads(block: Any, x: Tensor) -> Padding:
+    # A subclass's `attend` may be wrong for padded heads, so `pads_heads` is not inherited.
+    pads = type(block).__dict__.get("pads_heads", type(block) in _PADS_HEADS)
+    return aligned(block.head_dim, x) if pads else Padding(block.head_dim, block.head_dim)
 
 
 def _with_proj_drop(fusion: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
@@ -56,9 +69,7 @@ def _qk_norm(block: Any, heads: Padding, q: Tensor, k: Tensor) -> tuple[Tensor, 
 def _qkv_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
     if (projections := _projections(block)) is None:
         return None
-    # A subclass's `attend` may be wrong for padded heads, so `pads_heads` is not inherited.
-    pads = type(block).__dict__.get("pads_heads", type(block) in _PADS_HEADS)
-    heads = aligned(block.head_dim, x) if pads else Padding(block.head_dim, block.head_dim)
+    heads = _heads(block, x)
     layer = (x, norm, *projections, block.num_heads, heads)
     windows = getattr(block.attend, "__func__", None) is _WINDOWS and block.scale is not None
     if not windows or block.qkv_options["qk_norm"]:
@@ -68,6 +79,59 @@ def _qkv_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
     box = Box.fixed(block.window_size, block.shift)
     box.check()
     return operators.window_layer(*layer, block.bias, box, float(block.scale))
+
+
+def _grid(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+    order = block.order(x)
+    y = _with_proj_drop(_qkv_attention)(block, order.apply(x), norm=norm)
+    return None if y is None else order.undo(y)
+
+
+def _category(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:
+    dictionary = block.dictionary
+    if (query := read(dictionary.query, Linear)) is None:
+        return None
+    narrow, entries = aligned(block.reduced_dim, x), aligned(block.num_tokens, x)
+    queries, residual = operators.norm_linear(x, norm, query, narrow)
+    logits = dictionary.logits(narrow.crop(queries))
+    order = block.order(logits)
+    ranked = order.apply(x if residual is None else residual)
+    if (among := _with_proj_drop(_qkv_attention)(block, ranked, norm=norm)) is None:
+        return None
+    weights = entries.pad(logits.softmax(-1).to(queries.dtype))
+    values = Linear(dictionary.value(dictionary.tokens).T, None)
+    return operators.linear_add(weights, entries, False, values, order.undo(among))
+
+
+def _permuted(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
+    to_q, to_kv, proj = (read(each, Linear) for each in (block.q, block.kv, block.proj))
+    if to_q is None or to_kv is None or proj is None:
+        return None
+    order, heads, quarters = padded(x, 2), _heads(block, x), aligned(len(to_kv.weight) // 2, x)
+    x = order.apply(x)
+    q, residual = operators.norm_linear(x, norm, to_q, heads)
+    kv, residual = operators.norm_linear(x if residual is None else residual, norm, to_kv, quarters)
+    k, v = map(heads.pad, block.join(quarters.crop(kv)))
+    q = q.unflatten(3, (block.num_heads, heads.padded))
+    out = block.attend(*_qk_norm(block, heads, q, k), v).flatten(3)
+    return order.undo(operators.linear_add(out, heads, False, proj, residual))
+
+
+def _anchored(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
+    projections, anchor = _projections(block), read(block.anchor, Linear)
+    if projections is None or anchor is None:
+        return None
+    order, heads = padded(x, block.anchor_stride), _heads(block, x)
+    x = order.apply(x)
+    pooled = block.pool(x if norm is None else operators.layer_norm(x, norm))
+    anchors = operators.norm_linear(pooled, None, anchor, heads)[0]
+    anchors = anchors.unflatten(3, (block.num_heads, heads.padded))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return block.attend(*_qk_norm(block, heads, q, k), v, anchors)
+
+    y = operators.attention_layer(x, norm, *projections, block.num_heads, heads, attend)
+    return order.undo(y)
 
 
 def _channel_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
@@ -133,6 +197,10 @@ def _pooling(pooling: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None
 
 
 FUSIONS[blocks.QKVAttention.forward] = _with_proj_drop(_qkv_attention)
+FUSIONS[blocks.PermutedAttention.forward] = _with_proj_drop(_permuted)
+FUSIONS[blocks.AnchoredAttention.forward] = _with_proj_drop(_anchored)
+FUSIONS[blocks.GridAttention.forward] = _grid
+FUSIONS[blocks.CategoryAttention.forward] = _category
 FUSIONS[blocks.ChannelAttention.forward] = _with_proj_drop(_channel_attention)
 FUSIONS[blocks.NoAttention.forward] = FUSIONS[blocks.ConvMixer.forward] = _control
 FUSIONS[blocks.GroupLayer.forward] = _group_layer

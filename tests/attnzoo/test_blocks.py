@@ -15,6 +15,10 @@ VARIANTS = [
     ("sliding", {"window_size": 5, "dilation": 4, "rel_pos_bias": False}),
     ("adaptive", {"window_size": 3, "offset_kernel": 5, "dim": 3, "num_heads": 3}),
     ("tea", {"adaptive": False, "grid": 3, "dim": 60}),
+    ("rectangle", {"window_size": [3, 5], "layer_index": 3, "dim": 15, "num_heads": 3}),
+    ("permuted", {"window_size": 6, "shift": 2, "dim": 7, "num_heads": 1}),
+    ("anchored", {"window_size": (3, 9), "anchor_stride": 3, "layer_index": 3, "dim": 9}),
+    ("grid", {"window_size": 3, "dilation": 2, "dim": 6}),
     ("conv", {"kernel_size": 5, "dim": 7}),
 ]
 
@@ -76,6 +80,22 @@ def test_macs_are_one_number_under_every_backend(backend):
         assert attnzoo.macs(block.to("meta"), torch.empty(1, 64, 64, 180, device="meta")) == (
             899_481_600
         )
+
+
+@pytest.mark.parametrize("name", ["overlapping", "permuted", "anchored", "grid"])
+def test_sides_need_not_be_the_multiple_that_a_block_asks_for(name, fast_path_error):
+    block = perturb(attnzoo.build_at(name, 8, layer_index=3, num_heads=2))
+    for size in [(1, 1), (3, 19)]:
+        assert block.macs(*size) == attnzoo.macs(block, torch.zeros(1, *size, 8))
+    assert fast_path_error(block, torch.randn(2, 3, 19, 8)) < 1e-4
+
+
+def test_one_head_of_rectangle_takes_each_shape_shifted_and_not():
+    blocks = [attnzoo.build("rectangle", 8, num_heads=1, layer_index=n) for n in range(4)]
+    assert [(shape.window, shape.shift) for block in blocks for shape in block.shapes] == [
+        *[((8, 32), (0, 0)), ((8, 32), (4, 16))],
+        *[((32, 8), (0, 0)), ((32, 8), (16, 4))],
+    ]
 
 
 def _with_weights_of(source, name, **options):

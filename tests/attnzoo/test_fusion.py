@@ -1,5 +1,7 @@
 """A fusion gives its module's formula, for our modules and other people's, or stands aside."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from attnzoo import fusion
 from attnzoo.dispatch.fusable import FUSIONS
 from attnzoo.testing import perturb
 
-NO_OPERATOR = ("none", "conv")
+NO_OPERATOR = ("none", "conv", "linear")
 
 
 def operators_of(call):
@@ -65,11 +67,14 @@ def test_a_wrapped_projection_is_called_and_attention_keeps_its_kernel(name):
             return 2 * super().forward(x)
 
     block, x = perturb(attnzoo.build(name, 8)), torch.randn(1, 5, 6, 8)
-    wanted = 2 * block(x)
+    doubled = copy.deepcopy(block)
+    doubled.proj.load_state_dict({key: 2 * each for key, each in block.proj.state_dict().items()})
+    with attnzoo.record_backends() as usual:
+        wanted = doubled(x)
     block.proj.__class__ = Adapted
     with attnzoo.record_backends() as used:
         torch.testing.assert_close(block(x), wanted)
-    assert used == (set() if name in NO_OPERATOR else {"cpu"})
+    assert used == usual and (used == {"cpu"} or name in (*NO_OPERATOR, "topk"))
 
 
 @pytest.mark.parametrize("name", attnzoo.names())

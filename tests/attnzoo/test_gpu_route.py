@@ -35,6 +35,13 @@ CASES = [
     ("group", SMALL | {"group": "c4", "form": "literal"}),
     ("window", {"window_size": 4, "qkv_bias": False, "qk_norm": True, "proj_drop": 0.5}),
     ("channel", {"qkv_bias": True, "qk_norm": True}),
+    ("overlapping", {"window_size": 4, "halo": 1}),
+    ("rectangle", {"window_size": (2, 4), "shifted": True}),
+    ("permuted", {"window_size": 4, "qk_norm": True}),
+    ("anchored", {"window_size": (2, 4), "anchor_stride": 2}),
+    ("grid", {"window_size": 2}),
+    ("category", {"category_size": 16, "num_tokens": 3, "reduced_dim": 4}),
+    ("linear", {}),
     ("none", {}),
     ("conv", {"kernel_size": 3}),
 ]
@@ -89,7 +96,7 @@ def test_float64_falls_back_and_says_why(name, device):
     with attnzoo.explain_backends() as choices:
         assert error(block.double(), block, x.double()) < 1e-10
     reasons = [choice.declined["triton"] for choice in choices if "triton" in choice.declined]
-    assert any("float64" in reason for reason in reasons) or name in ("global", "none")
+    assert any("float64" in reason for reason in reasons) or name in ("global", "none", "permuted")
     assert "triton" not in {choice.backend for choice in choices}
 
 

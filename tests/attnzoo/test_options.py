@@ -43,7 +43,8 @@ def test_each_option_acts_and_holds_under_fusion(name):
         with attnzoo.use_backend("reference"):
             branch = block(norm(x))
         torch.testing.assert_close(found, x + branch, atol=1e-4, rtol=1e-4)
-        assert (branch == 0).float().mean() == pytest.approx(0.25 * training, abs=0.07)
+        dropped = 0.25 if training and name != "category" else 0  # it adds its dictionary's part
+        assert (branch == 0).float().mean() == pytest.approx(dropped, abs=0.07)
     block.k_norm.weight.neg_()
     assert not torch.allclose(block(norm(x)), branch, atol=1e-3)
 
