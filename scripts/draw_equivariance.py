@@ -77,7 +77,7 @@ def draw_shifts() -> None:
 
 def draw_dependence() -> None:
     image = face()
-    maps = {name: dependence(probe(name), image, PIXEL) for name in attnzoo.names()}
+    maps = {name: dependence(probe(name), image, PIXEL) for name in BLOCKS if ":" not in name}
     save(pictures.draw_dependence(maps, image, PIXEL), "dependence")
 
 
