@@ -12,6 +12,9 @@ from attnzoo.blocks.base import positive
 from attnzoo.counting import traced_block_macs
 
 from .layers import Layer
+from .limits import MAX_CHANNELS, MAX_SCALE
+
+HALF_PRECISION = frozenset({torch.float16, torch.bfloat16})
 
 
 class Restorer(nn.Module):
@@ -19,12 +22,19 @@ class Restorer(nn.Module):
 
     stride = 1
     """How much smaller than the image the deepest map is."""
+    half_precision = HALF_PRECISION
+    """The 16-bit types in which it can run."""
 
     def __init__(self, in_channels: int, scale: int) -> None:
         super().__init__()
         self.in_channels = self.out_channels = positive("in_channels", in_channels)
         self.scale = positive("scale", scale)
+        if scale > MAX_SCALE:
+            raise ValueError(f"scale is more than the limit of {MAX_SCALE}")
+        if in_channels > MAX_CHANNELS:
+            raise ValueError(f"in_channels is more than the limit of {MAX_CHANNELS:,}")
         self.built_with: dict[str, Any] = {}
+        self.trained_for: dict[str, Any] | None = None
 
     def restore(self, image: Tensor) -> Tensor:
         """The network itself, on an image whose sides are multiples of `multiple`."""
@@ -37,11 +47,17 @@ class Restorer(nn.Module):
                 f"but got {image.dtype} of shape {tuple(image.shape)}"
             )
         height, width = image.shape[2:]
-        restored = self.restore(_pad_to_multiple(image, self.multiple))
+        restored = self.restore(self.padded(image))
         return restored[:, :, : height * self.scale, : width * self.scale].contiguous()
+
+    def padded(self, image: Tensor) -> Tensor:
+        return _pad_to_multiple(image, self.multiple)
 
     def layers(self) -> list[Layer]:
         return [module for module in self.modules() if isinstance(module, Layer)]
+
+    def blocks(self) -> list[nn.Module]:
+        return [layer.attn for layer in self.layers()]
 
     @property
     def multiple(self) -> int:
@@ -51,7 +67,7 @@ class Restorer(nn.Module):
     @property
     def config(self) -> dict[str, Any]:
         """The arguments with which `build` makes this model again, with the blocks it has now."""
-        return self.built_with | {"attention": [attnzoo.spec(x.attn) for x in self.layers()]}
+        return self.built_with | {"attention": [attnzoo.spec(x) for x in self.blocks()]}
 
     def macs(self, height: int, width: int) -> int:
         """Multiply-accumulates for one input of this size."""

@@ -1,32 +1,58 @@
 """Our checkpoints: safetensors, with the model's config in the header. Nothing in one is run."""
 
 import json
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Names, Source, listed
+from restorers.configs.parsing import parse_yaml
 from restorers.files import write_atomically
-from restorers.models import Restorer, build, official
-from restorers.models.weight_files import is_safetensors, model_weights, unpickled
+from restorers.models import Restorer
+from restorers.models.assembling import loading, one_line, with_weights
+from restorers.models.foreign import load_foreign
+from restorers.models.spandrel_model import SPANDREL
+from restorers.models.weight_files import is_safetensors, open_safetensors, packed, without_pruning
 from restorers.shipped import MODELS
 from restorers.terminal import note
 from restorers.user_blocks import load_block, source_digests
 
-FORMAT = 1
+FORMAT = 2
+"""A preset is still written as 1, so that earlier releases open it. 2 added spandrel's models."""
 FINAL, LATEST, BEST = "model.safetensors", "checkpoint.safetensors", "best.safetensors"
 
 _HEADER_KEY = "attnzoo"
 _TRAINING = "training/"  # a run's checkpoint keeps the trainer's tensors beside the model's
+
+
+class _Block(BaseModel):
+    name: str
+
+
+class _Config(BaseModel):
+    preset: str
+    attention: list[_Block]
+
+
+class _Task(BaseModel):
+    task: str
+
+
+class _Header(BaseModel):
+    """What is read before a constructor can check the rest."""
+
+    model: _Config
+    code: dict[str, str] = {}
+    task: _Task | None = None
+    training: dict[str, Any] | None = None
 
 
 def save(
@@ -39,56 +65,66 @@ def save(
     """Write a checkpoint. A failed write leaves the old file as it was.
 
     Args:
-        net: A restorer from `build` or `load`.
+        net: A restorer from `build` or `load`. One that would not load again is refused.
         path: The safetensors file.
         training, training_tensors: The trainer's state, for a run's checkpoint.
     """
     config = getattr(net, "config", None)
-    if not isinstance(config, dict):
-        raise ValueError(f"can't save a {type(net).__name__}: it is not one of our restorers")
-    # torch.compile puts this into the names of what it wraps.
-    tensors = {name.replace("_orig_mod.", ""): value for name, value in net.state_dict().items()}
-    tensors.update({_TRAINING + name: value for name, value in (training_tensors or {}).items()})
-    # Copied, because safetensors refuses tied weights and unusual strides.
-    tensors = {
-        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in tensors.items()
+    if not (isinstance(config, dict) and "preset" in config):
+        raise ValueError(
+            f"can't save a {type(net).__name__}: it is not from restorers.build or restorers.load"
+        )
+    tensors = packed(weights_of(net))
+    if training is None:  # the trainer's model is as it was built
+        try:
+            with_weights(config, tensors, {})
+        except ValueError as error:
+            raise ValueError(
+                f"can't save a model whose layers were changed other than by attnzoo.swap, since "
+                f"it would not load: {one_line(error)}"
+            ) from error
+    tensors |= packed({_TRAINING + name: x for name, x in (training_tensors or {}).items()})
+    header = {
+        "format": FORMAT if config["preset"] == SPANDREL else 1,
+        "model": config,
+        "code": source_digests(config),
+        "training": training,
+        "task": getattr(net, "trained_for", None) or None,
     }
-    code = source_digests(config)
-    header = {"format": FORMAT, "model": config, "code": code, "training": training}
-    header["task"] = getattr(net, "trained_for", None)
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
+
+
+def weights_of(net: nn.Module) -> dict[str, Tensor]:
+    """Its state dict, as it would be without `torch.compile` and with any pruning made final."""
+    return without_pruning({k.replace("_orig_mod.", ""): x for k, x in net.state_dict().items()})
 
 
 def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
     """A restorer on the CPU, in eval mode.
 
     Args:
-        path: A checkpoint, a run's folder or an official file; failing those, a shipped model.
+        path: A checkpoint, a run's folder or any file that spandrel opens; failing those, a shipped
+            model. Options may follow it, as in "hat.pth:img_range=255,mean=0.5".
         blocks: Any blocks of your own that it uses, as `my_file.py:MyBlock`.
-        **options: Those of `build`. They override what the file says or implies.
+        **options: Those of `build`, or of the author's class. They override what the file says.
     """
-    file = find_checkpoint(path)
-    ours = _is_ours(file)
-    header, weights = _read_ours(file, listed(blocks)) if ours else _read_official(file)
-    config = header["model"]
-    with torch.random.fork_rng(devices=[]):
-        net: Any = build(**config | options)
-    net.trained_for = header.get("task")
-    try:
-        net.load_state_dict(weights)
-    except RuntimeError as error:
-        first = str(error).splitlines()[1].strip()
-        model = f"{config['preset']} with the options given" if options else config["preset"]
-        message = f"the weights in {file} don't fit {model}: {textwrap.shorten(first, 200)}"
-        if "attention" in options:
-            message += " For another attention, load it as it is, then call attnzoo.swap"
-        elif not (ours or options):
-            message += " Build a relative such as HAT with its own code, and see attnzoo.swap"
-        raise ValueError(message) from error
+    file, options = find_checkpoint(path), with_options(path)[1] | options
+    net = (
+        _load_ours(file, listed(blocks), options) if _is_ours(file) else load_foreign(file, options)
+    )
     return net.eval()
+
+
+def with_options(model: Source) -> tuple[str, dict[str, Any]]:
+    """Splits `FILE:KEY=VALUE,...`, unless that is itself a file's name."""
+    text = os.fspath(model)
+    match = re.fullmatch(r"(.+?):(\w+=.*)", text)
+    if match is None or os.path.exists(os.path.expanduser(text)):
+        return text, {}
+    pairs = (each.partition("=") for each in re.split(r"[,:]\s*(?=\w+=)", match[2]))
+    return match[1], {key: parse_yaml(value, f"the value of {key}") for key, _, value in pairs}
 
 
 def trained_for(path: Source) -> dict[str, Any]:
@@ -100,20 +136,11 @@ def trained_for(path: Source) -> dict[str, Any]:
 def _is_ours(file: Path) -> bool:
     if not is_safetensors(file):
         return False
-    with _opened(file) as content:
+    with open_safetensors(file) as content:
         return _HEADER_KEY in (content.metadata() or {})
 
 
-def _read_official(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    stored = safetensors.torch.load_file(file) if is_safetensors(file) else unpickled(file)
-    try:
-        config, weights = official.convert(model_weights(stored))
-    except ValueError as error:
-        raise ValueError(f"can't load {file}: {error}") from error
-    return {"model": config}, weights
-
-
-def _read_ours(file: Path, blocks: Sequence[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _load_ours(file: Path, blocks: Sequence[str], options: Mapping[str, Any]) -> Restorer:
     header, weights = read_checkpoint(file)
     supplied = [load_block(block) for block in blocks]
     config = header["model"]
@@ -122,21 +149,24 @@ def _read_ours(file: Path, blocks: Sequence[str]) -> tuple[dict[str, Any], dict[
         for layer in config["attention"]
     ]
     for name, digest in source_digests(config).items():
-        if digest not in header["code"].values():
+        if digest not in header.get("code", {}).values():
             note(f"The code of {name} has changed since {file} was saved")
-    return header, weights
+    with loading(file):
+        net = with_weights(config, weights, options)
+    net.trained_for = header.get("task")
+    return net
 
 
 def read_checkpoint(file: Path, training: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header, with the model's tensors or else the trainer's."""
-    with _opened(file) as content:
+    with open_safetensors(file) as content:
         header = _header(content, file)
         names = [name for name in content.keys() if name.startswith(_TRAINING) == training]  # noqa: SIM118
         return header, {n.removeprefix(_TRAINING): content.get_tensor(n) for n in names}
 
 
 def read_header(file: Path) -> dict[str, Any]:
-    with _opened(file) as content:
+    with open_safetensors(file) as content:
         return _header(content, file)
 
 
@@ -144,30 +174,32 @@ def _header(content: Any, file: Path) -> dict[str, Any]:
     text = (content.metadata() or {}).get(_HEADER_KEY)
     if text is None:
         raise ValueError(f"{file} is safetensors, but was not written by restorers.save")
-    header = json.loads(text)
+    try:
+        header = {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError(f"the header of {file} is damaged: it is not a JSON object") from None
     check_format(header, FORMAT, file)
+    try:
+        _Header.model_validate(header)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        problem = "is missing" if error["type"] == "missing" else "has the wrong type"
+        raise ValueError(f"the header of {file} is damaged: {key!r:.80} {problem}") from None
     return header
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, "pt") as content:
-            yield content
-    except SafetensorError as error:
-        raise ValueError(f"{file} is cut short, or is not a safetensors checkpoint") from error
-
-
-def check_format(record: Mapping[str, Any], supported: int, file: Path) -> None:
-    if record.get("format") != supported:
+def check_format(record: Mapping[str, Any], latest: int, file: Path) -> None:
+    if record.get("format") not in range(1, latest + 1):
         raise ValueError(
-            f"{file} has format {record.get('format')}; this version of attnzoo reads {supported}"
+            f"{file} has format {record.get('format')!r:.20}; "
+            f"this version of attnzoo reads up to {latest}"
         )
 
 
 def find_checkpoint(path: Source) -> Path:
     """The file itself, a shipped model, or the latest weights of the one run under a folder."""
-    path = Path(path).expanduser()
+    path = Path(with_options(path)[0]).expanduser()
     if not path.exists():
         return _shipped(path)
     if not path.is_dir():

@@ -1,4 +1,8 @@
-"""Weights of the models' original code: the model that they imply, and our names for them."""
+"""The original SwinIR and Restormer as our presets: their sizes, and their names for the weights.
+
+spandrel is not asked: it refuses a SwinIR without its masks, and has Restormer only in a package
+that forbids commercial use.
+"""
 
 import math
 import re
@@ -8,58 +12,93 @@ from typing import Any
 
 from torch import Tensor
 
-_SWINIR_NAMES = [
-    (r"^layers\.(\d+)\.residual_group\.blocks\.", r"groups.\1.layers."),
-    (r"^layers\.", "groups."),
-    (r"\.mlp\.", ".feed_forward."),
-    (r"relative_position_bias_table$", "bias"),
-    (r"^conv_first\.", "first."),
-    (r"^patch_embed\.norm\.", "first_norm."),
-    (r"^norm\.", "last_norm."),
-    (r"^conv_after_body\.", "last."),
-    (r"^conv_before_upsample\.0\.", "upsampler.first."),
-    (r"^conv_hr\.", "upsampler.refine."),
-    (r"^conv_last\.", "upsampler.last."),
-    *((rf"^conv_up{i + 1}\.", f"upsampler.stages.{i}.") for i in range(3)),
+from restorers.models.weight_files import State
+
+Names = list[tuple[str, str]]
+"""Parts of their names and of ours, replaced in order. A name begins with ^."""
+
+_SWINIR: Names = [
+    ("^layers.", "^groups."),
+    (".residual_group.blocks.", ".layers."),
+    (".mlp.", ".feed_forward."),
+    (".attn.relative_position_bias_table", ".attn.bias"),
+    ("^conv_first.", "^first."),
+    ("^patch_embed.norm.", "^first_norm."),
+    ("^norm.", "^last_norm."),
+    ("^conv_after_body.", "^last."),
+    ("^conv_before_upsample.0.", "^upsampler.first."),
+    ("^conv_hr.", "^upsampler.refine."),
     *(
-        (rf"^(last|groups\.\d+\.conv)\.{2 * i}\.", rf"\1.{part}.")
+        (f"{conv}.{2 * i}.", f"{conv}.{part}.")
+        for conv in ("^last", ".conv")
         for i, part in enumerate(("first", "middle", "last"))
     ),
 ]
-_RESTORMER_NAMES = [
-    (r"^patch_embed\.proj", "first"),
-    (r"^output", "last"),
-    (r"^skip_conv", "skip"),
-    (r"^latent", "encoders.3"),
-    *((f"^encoder_level{i + 1}", f"encoders.{i}") for i in range(3)),
-    *((f"^decoder_level{3 - i}", f"decoders.{i}") for i in range(3)),
-    *((f"^reduce_chan_level{3 - i}", f"merges.{i}") for i in range(2)),
-    *((rf"^down{i + 1}_\d\.body\.0", f"downs.{i}") for i in range(3)),
-    *((rf"^up{4 - i}_\d\.body\.0", f"ups.{i}") for i in range(3)),
-    (r"\.body\.", "."),
-    (r"(qkv_)?dwconv", "depthwise"),
-    (r"attn\.project_out", "attn.proj"),
-    (r"project_in", "fc1"),
-    (r"project_out", "fc2"),
-    (r"\.ffn\.", ".feed_forward."),
+_LAST = ("^conv_last.", "^upsampler.last.")
+_UPSAMPLERS: dict[str, Names] = {
+    # The original counts its pixel shuffles as layers.
+    "pixelshuffle": [
+        _LAST,
+        *((f"^upsample.{2 * i}.", f"^upsampler.stages.{i}.") for i in range(6)),
+    ],
+    "pixelshuffledirect": [("^upsample.0.", "^upsampler.last.")],
+    "nearest+conv": [_LAST, *((f"^conv_up{i + 1}.", f"^upsampler.stages.{i}.") for i in range(3))],
+    "": [_LAST],
+}
+_RESTORMER: Names = [
+    ("^patch_embed.proj.", "^first."),
+    ("^output.", "^last."),
+    ("^skip_conv.", "^skip."),
+    ("^latent.", "^encoders.3."),
+    *((f"^encoder_level{i + 1}.", f"^encoders.{i}.") for i in range(3)),
+    *((f"^decoder_level{3 - i}.", f"^decoders.{i}.") for i in range(3)),
+    *((f"^reduce_chan_level{3 - i}.", f"^merges.{i}.") for i in range(2)),
+    *((f"^down{i + 1}_{i + 2}.body.0.", f"^downs.{i}.") for i in range(3)),
+    *((f"^up{4 - i}_{3 - i}.body.0.", f"^ups.{i}.") for i in range(3)),
+    *((f".norm{i}.body.", f".norm{i}.") for i in (1, 2)),
+    (".attn.qkv_dwconv.", ".attn.depthwise."),
+    (".attn.project_out.", ".attn.proj."),
+    (".ffn.dwconv.", ".feed_forward.depthwise."),
+    (".ffn.project_in.", ".feed_forward.fc1."),
+    (".ffn.project_out.", ".feed_forward.fc2."),
 ]
+_SWINIR_PARTS = re.compile(
+    r"(layers\.\d+\.(conv|residual_group\.blocks\.\d+\.(norm[12]|mlp\.fc[12]|attn\.(qkv|proj)))"
+    r"|conv_after_body|conv_before_upsample|upsample)(\.\d+)?\.(weight|bias)"
+    r"|(conv_(first|last|hr|up\d)|(patch_embed\.)?norm)\.(weight|bias)"
+    r"|.*\.(attn_mask|relative_position_index|relative_position_bias_table)"
+)
 
 
-def convert(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The arguments of `build` for an original SwinIR or Restormer, and its weights for that."""
+def convert(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], State] | None:
+    """The arguments of `build`, and the weights for that. None if no preset is this model."""
     try:
-        if "layers.0.residual_group.blocks.0.attn.relative_position_bias_table" in state:
+        if _is_swinir(state):
             return _swinir_config(state), from_swinir(state)
-        if "encoder_level1.0.attn.temperature" in state:
+        if _is_restormer(state):
             return _restormer_config(state), from_restormer(state)
     except KeyError as missing:
         raise ValueError(f"it resembles SwinIR or Restormer, but lacks {missing}") from None
     except (IndexError, RuntimeError, ZeroDivisionError) as error:
         raise ValueError("it has the names of SwinIR or Restormer, but other shapes") from error
-    raise ValueError(
-        "it was not written by restorers.save, and its weights are not those of SwinIR or "
-        "Restormer. Build the model with its own code, and see attnzoo.swap"
-    )
+    return None
+
+
+def _is_swinir(state: Mapping[str, Tensor]) -> bool:
+    """A relative, such as HAT, has more parts."""
+    table = "layers.0.residual_group.blocks.0.attn.relative_position_bias_table"
+    return table in state and all(map(_SWINIR_PARTS.fullmatch, state)) and not unshuffles(state)
+
+
+def unshuffles(state: Mapping[str, Tensor]) -> bool:
+    """Whether a SwinIR's first convolution takes several pixels as one."""
+    first, last = state.get("conv_first.weight"), state.get("conv_last.weight")
+    return first is not None and last is not None and first.shape[1] > last.shape[0]
+
+
+def _is_restormer(state: Mapping[str, Tensor]) -> bool:
+    parts = ("attn.temperature", "attn.qkv_dwconv.weight", "ffn.dwconv.weight")
+    return all(f"encoder_level1.0.{part}" in state for part in parts) and "output.bias" not in state
 
 
 def _swinir_config(state: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -71,10 +110,11 @@ def _swinir_config(state: Mapping[str, Tensor]) -> dict[str, Any]:
         for group, depth in zip(groups, depths, strict=True)
         for i in range(depth)
     ]
-    blocks = [
+    blocks: list[dict[str, Any]] = [
         {"name": "window", "window_size": (math.isqrt(table[0]) + 1) // 2, "num_heads": table[1]}
         for table in tables
     ]
+    upsampler = _swinir_upsampler(state, channels)
     return {
         "preset": "swinir" if "conv_last.weight" in state else "swinir-light",
         "attention": blocks,
@@ -84,10 +124,14 @@ def _swinir_config(state: Mapping[str, Tensor]) -> dict[str, Any]:
         "mlp_ratio": _mlp_ratio([state[f"{groups[0]}.0.mlp.fc2.weight"]]),
         "in_channels": channels,
         "bottleneck": "conv_after_body.0.weight" in state,
-        # Not in the weights. Of the published models, only the JPEG ones have this window.
-        "img_range": 255.0 if blocks[0]["window_size"] == 7 else 1.0,
-        **_swinir_upsampler(state, channels),
+        "img_range": published_range(blocks[0]["window_size"], upsampler["scale"]),
+        **upsampler,
     }
+
+
+def published_range(window_size: int, scale: int) -> float:
+    """`img_range` is not in the weights. Only the JPEG models of SwinIR and Swin2SR have 255."""
+    return 255.0 if (window_size, scale) == (7, 1) else 1.0
 
 
 def _swinir_upsampler(state: Mapping[str, Tensor], channels: int) -> dict[str, Any]:
@@ -134,36 +178,52 @@ def _mlp_ratio(last_weights: list[Tensor]) -> float:
     return next((r for r in ratios if all(int(dim * r) == hidden for dim, hidden in sizes)), least)
 
 
-def from_swinir(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_swinir(state: Mapping[str, Tensor]) -> State:
     """The state of an original SwinIR, for our `SwinIR.load_state_dict`."""
-    classical = "conv_last.weight" in state
-    converted = {}
-    for name, value in state.items():
-        if name.endswith(("attn_mask", "relative_position_index")):
-            continue
-        if name.endswith("bias_table"):
-            side = math.isqrt(len(value))
-            value = value.T.unflatten(1, (side, side))
-        if stage := re.match(r"upsample\.(\d+)\.(\w+)", name):
-            # The original counts its pixel shuffles as layers.
-            conv = f"stages.{int(stage[1]) // 2}" if classical else "last"
-            name = f"upsampler.{conv}.{stage[2]}"
-        converted[_renamed(name, _SWINIR_NAMES)] = value
-    return converted
+    if "conv_last.weight" not in state:
+        upsampler = "pixelshuffledirect"
+    else:
+        upsampler = "nearest+conv" if "conv_hr.weight" in state else "pixelshuffle"
+    weights = {
+        name: x.T.unflatten(1, (math.isqrt(len(x)), -1)) if name.endswith("bias_table") else x
+        for name, x in state.items()
+        if not name.endswith(("attn_mask", "relative_position_index"))
+    }
+    return _renamed(weights, _SWINIR + _UPSAMPLERS[upsampler])
 
 
-def from_restormer(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_swinir(state: Mapping[str, Tensor], upsampler: str) -> State:
+    """The weights of an original SwinIR with this `upsampler`, without its indices and masks."""
+    weights = {name: x.flatten(1).T if x.ndim == 3 else x for name, x in state.items()}
+    return _renamed(weights, _inverse(_SWINIR + _UPSAMPLERS[upsampler]))
+
+
+def from_restormer(state: Mapping[str, Tensor]) -> State:
     """The state of an original Restormer, for our `Restormer.load_state_dict`."""
     # Its 1×1 convolutions are linear layers here, and its temperatures a vector.
-    return {
-        _renamed(name, _RESTORMER_NAMES): (
-            value.squeeze((-2, -1)) if value.shape[-2:] == (1, 1) else value
-        )
-        for name, value in state.items()
+    weights = {
+        name: x.squeeze((-2, -1)) if x.shape[-2:] == (1, 1) else x for name, x in state.items()
     }
+    return _renamed(weights, _RESTORMER)
 
 
-def _renamed(name: str, rules: list[tuple[str, str]]) -> str:
-    for pattern, replacement in rules:
-        name = re.sub(pattern, replacement, name)
-    return name
+def to_restormer(state: Mapping[str, Tensor]) -> State:
+    weights = {
+        name: x[..., None, None] if x.ndim == 2 or name.endswith("temperature") else x
+        for name, x in state.items()
+    }
+    return _renamed(weights, _inverse(_RESTORMER))
+
+
+def _inverse(names: Names) -> Names:
+    return [(ours, theirs) for theirs, ours in reversed(names)]
+
+
+def _renamed(state: Mapping[str, Tensor], names: Names) -> State:
+    renamed = {}
+    for name, value in state.items():
+        name = f"^{name}"
+        for old, new in names:
+            name = name.replace(old, new)
+        renamed[name[1:]] = value
+    return renamed

@@ -16,8 +16,10 @@ from restorers.acceleration import uncompiled, unoptimized
 from restorers.configs.fields import Names, Source
 from restorers.configs.reading import checked
 from restorers.models import PRESETS
+from restorers.models.base import HALF_PRECISION
 from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
-from restorers.models.checkpoint import load
+from restorers.models.checkpoint import load, with_options
+from restorers.models.spandrel_model import SpandrelModel
 from restorers.shipped import MODELS
 from restorers.tasks import Task
 from restorers.tasks.config import TaskConfig
@@ -37,6 +39,9 @@ class ModelDescriptor:
         out_channels: None for as many as it is given.
         multiple: It pads an image's sides to a multiple of this.
         trained_for: The config keys of its task; empty if it doesn't say.
+        minimum: It pads a shorter side to this.
+        square: Whether it pads an image to a square.
+        half_precision: The 16-bit types in which it can run.
     """
 
     net: nn.Module
@@ -45,6 +50,9 @@ class ModelDescriptor:
     out_channels: int | None
     multiple: int
     trained_for: Mapping[str, Any]
+    minimum: int = 1
+    square: bool = False
+    half_precision: frozenset[torch.dtype] = HALF_PRECISION
 
     @property
     def task(self) -> Task | None:
@@ -92,13 +100,21 @@ def open_model(
         raise ValueError("the model has no `scale` attribute: pass scale=")
     if scale not in (None, own_scale):
         raise ValueError(f"the model upscales by {own_scale}, not by {scale}")
-    return ModelDescriptor(
+    described = ModelDescriptor(
         net,
         own_scale,
         in_channels=getattr(net, "in_channels", None),
         out_channels=getattr(net, "out_channels", None),
         multiple=getattr(net, "multiple", 1),
         trained_for=getattr(net, "trained_for", None) or {},
+    )
+    if not isinstance(net, SpandrelModel):
+        return described
+    return replace(
+        described,
+        minimum=max(net.sizes.minimum, 1),
+        square=net.sizes.square,
+        half_precision=net.half_precision,
     )
 
 
@@ -132,7 +148,8 @@ def kind_of(model: object) -> Kind:
     if isinstance(model, str) and (is_reference(model) or model.lower() in blocks):
         return "block"
     if isinstance(model, str | PathLike):
-        named = str(model).lower() in (*MODELS, BICUBIC, IDENTITY)
-        if not (named or Path(model).expanduser().exists()):
-            raise unknown("block, preset or checkpoint", str(model), [*blocks, *PRESETS, *MODELS])
+        name = with_options(model)[0]
+        named = name.lower() in (*MODELS, BICUBIC, IDENTITY)
+        if not (named or Path(name).expanduser().exists()):
+            raise unknown("block, preset or checkpoint", name, [*blocks, *PRESETS, *MODELS])
     return "model"

@@ -1,14 +1,17 @@
 """The restorers, by name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from attnzoo.suggest import unknown
+from restorers.configs.fields import listed
 
 from .base import Restorer
 from .equivariant import Equivariant
+from .limits import MAX_LAYERS, TooLarge, within_limits
 from .restormer import Restormer
+from .spandrel_model import SPANDREL, rebuild
 from .swinir import SwinIR
 
 
@@ -70,6 +73,8 @@ PRESETS = {
 
 def backbone_defaults(preset: str) -> dict[str, Any]:
     """The value of each option that a config may lack, having been written before it existed."""
+    if preset == SPANDREL:
+        return {}
     parameters = inspect.signature(PRESETS[preset].backbone).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
@@ -81,14 +86,34 @@ def build(preset: str, **options: Any) -> Restorer:
         preset: A name from `PRESETS`.
         **options: Override the preset's arguments, `attention` and `scale` among them.
     """
+    return from_config({"preset": preset, **options})
+
+
+def from_config(config: Mapping[str, Any], stored: int | None = None) -> Restorer:
+    """`stored` is the number of weights in the file that `config` came from."""
+    options = dict(config)
+    preset = options.pop("preset")
+    if preset == SPANDREL:
+        return within_limits(lambda: rebuild(**options), stored)
     if preset.lower() not in PRESETS:
         raise unknown("preset", preset, PRESETS)
     _, backbone, defaults = PRESETS[preset.lower()]
     signature = inspect.signature(backbone)
     for option in options.keys() - signature.parameters.keys():
         raise unknown(f"{preset} option", option, signature.parameters)
-    arguments = signature.bind(**defaults | options)
-    arguments.apply_defaults()
-    net = backbone(**arguments.kwargs)
-    net.built_with = {"preset": preset.lower(), **arguments.kwargs}
+    bound = signature.bind(**defaults | options)
+    bound.apply_defaults()
+    arguments = bound.kwargs
+    _check_depth(arguments)
+    # Tying takes memory of its own, and each call expands the weights to a SwinIR's.
+    dense = SwinIR if backbone is Equivariant else backbone
+    net = within_limits(lambda: backbone(**arguments), stored, lambda: dense(**arguments))
+    net.built_with = {"preset": preset.lower(), **arguments}
     return net
+
+
+def _check_depth(arguments: Mapping[str, Any]) -> None:
+    depths = [*listed(arguments.get("depths")), arguments.get("refinement_depth")]
+    layers = sum(abs(depth) for depth in depths if isinstance(depth, int))
+    if max(layers, len(depths) - 1) > MAX_LAYERS:
+        raise TooLarge(f"the depths add up to more than the limit of {MAX_LAYERS:,} layers")

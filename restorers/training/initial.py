@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 import attnzoo
+from attnzoo.registry import Spec
 from restorers.configs.fields import Names
 from restorers.models import Restorer
 from restorers.models.checkpoint import load
 from restorers.models.layers import Layer, each_layer
+from restorers.models.spandrel_model import SpandrelModel
 
 
 class InitialWeights:
@@ -24,7 +26,8 @@ class InitialWeights:
         options = dict(model)
         preset, self._attention = options.pop("preset", None), options.pop("attention", None)
         self._net = load(path, blocks=blocks, **options)
-        self.preset: str = self._net.built_with["preset"]
+        config = self._net.config
+        self.preset: str = config.get("architecture", config["preset"]).lower()
         if preset is not None and str(preset).lower() != self.preset:
             raise ValueError(
                 f"the config's model is {preset}, but {path} holds {self.preset}: "
@@ -42,12 +45,20 @@ class InitialWeights:
         net = copy.deepcopy(self._net).train()
         if self._attention is None:
             return net
+        if isinstance(net, SpandrelModel):
+            if not isinstance(self._attention, str | Mapping):
+                raise ValueError(f"a {net.architecture} takes one attention for all of its layers")
+            self.report = str(attnzoo.swap(net.model, **_spec(self._attention)))
+            return net
         levels = {name: x.level for name, x in net.named_modules() if isinstance(x, Layer)}
         blocks = each_layer(self._attention, list(levels.values()))
         reports = []
         for block in {repr(block): block for block in blocks}.values():
             layers = [name for name, its in zip(levels, blocks, strict=True) if its == block]
-            options = {"name": block} if isinstance(block, str) else block
-            reports.append(str(attnzoo.swap(net, layers=layers, **options)))
+            reports.append(str(attnzoo.swap(net, layers=layers, **_spec(block))))
         self.report = "\n".join(reports)
         return net
+
+
+def _spec(block: Spec) -> Mapping[str, Any]:
+    return {"name": block} if isinstance(block, str) else block

@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 from types import ModuleType
@@ -5,10 +6,13 @@ from types import ModuleType
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn.utils import parametrizations, prune
 
 import attnzoo
 import restorers
-from restorers.models.checkpoint import read_checkpoint
+from restorers.models.checkpoint import read_checkpoint, read_header, trained_for
 from restorers.shipped import MODELS
 from restorers.user_blocks import load_block, source_digests
 
@@ -41,8 +45,8 @@ def test_a_file_that_is_not_ours_is_refused(tmp_path):
     path = tmp_path / "m.safetensors"
     restorers.save(small(), path)
     whole = path.read_bytes()
-    rewrite_header(path, lambda header: header.update(format=2))
-    with pytest.raises(ValueError, match="has format 2"):
+    rewrite_header(path, lambda header: header.update(format=3))
+    with pytest.raises(ValueError, match="has format 3"):
         restorers.load(path)
     for cut in (0, 100, len(whole) - 1):
         path.write_bytes(whole[:cut])
@@ -157,3 +161,113 @@ def test_a_shipped_model_loads_by_name_in_float32(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a path of that name comes first
     restorers.save(restorers.build("swinir-light", scale=2, depths=(1,)), "little-x3")
     assert restorers.load("little-x3").scale == 2
+
+
+def test_a_pruned_model_loads_with_the_same_result(tmp_path):
+    net, image = small(), torch.rand(1, 3, 8, 8)
+    for layer in (net.first, net.layers()[0].feed_forward.fc1, net.layers()[1].attn.qkv):
+        prune.l1_unstructured(layer, "weight", 0.5)
+    restorers.save(net, tmp_path / "m.safetensors")
+    assert read_header(tmp_path / "m.safetensors")["format"] == 1
+    loaded = restorers.load(tmp_path / "m.safetensors")
+    assert (loaded.first.weight == 0).float().mean() == 0.5
+    torch.testing.assert_close(loaded(image), net(image))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: parametrizations.weight_norm(net.first),
+        lambda net: setattr(net, "first", torch.nn.Conv2d(3, 8, 5, padding=2)),
+        lambda net: setattr(net, "last_norm", torch.nn.Identity()),
+        lambda net: net.register_buffer("gain", torch.ones(1)),
+    ],
+)
+def test_a_model_that_would_not_load_is_not_saved(change, tmp_path):
+    change(net := small())
+    with pytest.raises(ValueError, match="would not load: the weights don't fit"):
+        restorers.save(net, tmp_path / "m.safetensors")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_options_follow_a_models_name_unless_a_file_has_that_name(tmp_path):
+    path = tmp_path / "m.safetensors"
+    restorers.save(small(), path)
+    net = restorers.load(f"{path}:mean=[0.1, 0.2,0.3],img_range=2", img_range=4)
+    assert (net.config["mean"], net.img_range) == ([0.1, 0.2, 0.3], 4)
+    assert restorers.load(f"{path}:mean=0.5").mean.tolist() == [0.5] * 3
+    if sys.platform != "win32":
+        assert restorers.load(path.rename(tmp_path / "m:lr=1")).img_range == 1
+
+
+def _places(value, path=()):
+    yield path
+    items = value.items() if isinstance(value, dict) else ()
+    for key, item in enumerate(value) if isinstance(value, list) else items:
+        yield from _places(item, (*path, key))
+
+
+SCALARS = st.one_of(
+    st.sampled_from([None, True, 0, -1, 1, 3, 7998, 10**6, 2**70, "tea", "restormer", "spandrel"]),
+    st.floats(),
+    st.text(max_size=5),
+)
+KEYS = st.sampled_from(["name", "task", "dim", "window_size", "depths", "self"]) | st.text(
+    max_size=3
+)
+VALUES = st.recursive(
+    SCALARS, lambda x: st.lists(x, max_size=3) | st.dictionaries(KEYS, x, max_size=2), max_leaves=4
+)
+
+
+@pytest.fixture(params=["preset", "spandrel"])
+def sound(request, tmp_path):
+    net = small()
+    if request.param == "spandrel":
+        from spandrel.architectures.Compact import Compact
+
+        torch.save(Compact(num_feat=4, num_conv=1).state_dict(), tmp_path / "compact.pth")
+        net = restorers.load(tmp_path / "compact.pth")
+    net.trained_for = {"task": "super-resolution", "test_sigma": []}
+    restorers.save(net, tmp_path / "sound.safetensors")
+    return read_checkpoint(tmp_path / "sound.safetensors")
+
+
+@settings(
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_any_header_gives_a_model_or_one_line(sound, tmp_path, data):
+    root = {"header": copy.deepcopy(sound[0])}
+    *path, last = data.draw(st.sampled_from(list(_places(root))[1:]))
+    holder = root
+    for key in path:
+        holder = holder[key]
+    edit = data.draw(st.sampled_from(["replace", "replace", "remove", "add", "cut"]))
+    if edit == "remove":
+        del holder[last]
+    elif edit != "cut":
+        key = data.draw(KEYS) if edit == "add" and isinstance(holder, dict) else last
+        holder[key] = data.draw(VALUES)
+    text = json.dumps(root.get("header"))
+    text = text[: data.draw(st.integers(0, len(text)))] if edit == "cut" else text
+    file = tmp_path / "edited.safetensors"
+    file.unlink(missing_ok=True)
+    file.write_bytes(safetensors.torch.save(sound[1], {"attnzoo": text}))
+    try:
+        net = restorers.load(file)
+    except ValueError as error:
+        assert file.name in str(error) and "\n" not in str(error) and len(str(error)) < 1000
+    else:
+        assert isinstance(net, torch.nn.Module)
+        assert trained_for(file) == (net.trained_for or {})
+
+
+def test_a_header_nested_without_end_is_refused(tmp_path):
+    safetensors.torch.save_file({}, tmp_path / "m.safetensors", {"attnzoo": "[" * 10**6})
+    with pytest.raises(ValueError, match=r"header of .* is damaged"):
+        restorers.load(tmp_path / "m.safetensors")
