@@ -5,6 +5,8 @@ The names are imported on first use, so that the command line starts without tor
 
 # ruff: noqa: F401
 from importlib import import_module
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from restorers.diagnostics.runner import diagnose
     from restorers.evaluation.profiling import profile
     from restorers.evaluation.scoring import evaluate
-    from restorers.exporting.exporter import export
     from restorers.models import build
     from restorers.models.checkpoint import load, save
     from restorers.restoring.runner import restore
@@ -26,7 +27,6 @@ _MODULES = {
     "diagnose": "diagnostics.runner",
     "download": "data.downloads",
     "evaluate": "evaluation.scoring",
-    "export": "exporting.exporter",
     "load": "models.checkpoint",
     "optimize": "acceleration",
     "profile": "evaluation.profiling",
@@ -34,7 +34,29 @@ _MODULES = {
     "save": "models.checkpoint",
     "train": "training.trainer",
 }
-__all__ = [*_MODULES]
+__all__ = [*_MODULES, "export"]
+
+
+def export(model: Any, path: str | PathLike[str], **options: Any) -> Any:
+    """Write a model for other programs, in the format that the file's name asks for.
+
+    Args:
+        model: A restorer, or anything that `load` opens.
+        path: .pth or .safetensors for the weights in their original layout, or .onnx.
+        **options: `overwrite`, whether to replace an earlier file; `blocks`, as for `load`.
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".onnx", ".pth", ".safetensors") or Path(path).expanduser().is_dir():
+        raise ValueError(
+            f"the output must be a file whose name ends in .onnx, .pth or .safetensors, not {path}"
+        )
+    if suffix == ".onnx":
+        from restorers.exporting.exporter import export as export_onnx
+
+        return export_onnx(model, path, **options)
+    from restorers.models.original_layout import export_weights
+
+    return export_weights(model, path, **options)
 
 
 def __getattr__(name: str) -> Any:

@@ -9,28 +9,34 @@ from restorers.cli import options
 
 def export(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A run's folder, a checkpoint or an official file.")
+        str, Argument(metavar="MODEL", help="A run's folder, a checkpoint or a file of weights.")
     ],
     output: Annotated[
-        str, Option("--out", "--output", "-o", metavar="FILE.onnx", help="The file to write.")
+        str,
+        Option(
+            "--out",
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The .pth, .safetensors or .onnx to write.",
+        ),
     ],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file.")] = False,
     blocks: options.Blocks = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model as ONNX, for images of any size.
+    """Write a model for other programs. Its image is checked first.
 
-    The file is compared with PyTorch in ONNX Runtime first. It needs the `onnx` extra.
+    .pth and .safetensors have the original layout, for spandrel, chaiNNer, ComfyUI and BasicSR.
+    ONNX needs the `onnx` extra.
     """
     from restorers.terminal import print_json, print_table
 
     exported = restorers.export(model, output, overwrite=overwrite, blocks=blocks)
+    record = asdict(exported)
     if as_json:
-        print_json(asdict(exported))
+        print_json(record)
     else:
-        row = {
-            "file": str(exported.path),
-            "opset": str(exported.opset),
-            "difference from PyTorch": f"{exported.difference:.1e}",
-        }
-        print_table([row], left=("file",))
+        row = {"file": str(exported.path)}
+        row |= {key: str(record[key]) for key in ("architecture", "opset") if key in record}
+        print_table([row | {"difference from PyTorch": f"{exported.difference:.1e}"}], ("file",))

@@ -77,7 +77,7 @@ def test_the_command_writes_one_standard_file_and_keeps_an_old_one(cli, tmp_path
     restorers.save(net, tmp_path / "m.safetensors")
     (tmp_path / "m.onnx").write_text("earlier")
     assert "--overwrite" in cli("export", "m.safetensors", "-o", "m.onnx").err
-    assert "ends in .onnx" in cli("export", "m.safetensors", "-o", "m.safetensors").err
+    assert "ends in .onnx" in cli("export", "m.safetensors", "-o", "m.txt").err
     assert (tmp_path / "m.onnx").read_text() == "earlier"
 
     result = cli("export", "m.safetensors", "-o", "m.onnx", "--overwrite", "--json")
