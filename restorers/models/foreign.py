@@ -22,7 +22,7 @@ _HIDDEN = (
     *("img_range", "mean", "rgb_mean", "rgb_range", "conv_scale", "res_scale", "qk_scale"),
     *("num_head", "window_size", "category_size"),
 )
-_FAR = 0.1  # the mean difference between an input and its output, where white is 1
+_FAR = 0.02  # of an output from its input, on average; sound models come within 0.003
 _SIDE = 32
 
 
