@@ -97,6 +97,14 @@ def gated_mlp(
     return linear_add(depthwise_conv(hidden, conv, padding, True), padding, False, fc2, residual)
 
 
+@operator(maps="x")
+def gelu_and_local(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """h + gelu(conv(h)), where h is gelu(x), and conv is depthwise and keeps the size."""
+    hidden = F.gelu(x)
+    planes = F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, padding="same", groups=x.shape[3])
+    return hidden + F.gelu(planes.permute(0, 2, 3, 1))
+
+
 @operator(maps="x residual")
 def convolve(x: Tensor, conv: Any, shuffle: int, residual: Tensor | None, exact: bool) -> Tensor:
     """`fusion.convolve`. Its definition also takes a module, where a kernel takes only a `Conv`."""
@@ -109,6 +117,15 @@ def convolve(x: Tensor, conv: Any, shuffle: int, residual: Tensor | None, exact:
         parts = y.unflatten(3, (outputs // shuffle**2, shuffle, shuffle)).permute(0, 1, 4, 2, 5, 3)
         y = parts.reshape(batch, height * shuffle, width * shuffle, outputs // shuffle**2)
     return y if residual is None else residual + Padding(y.shape[3], residual.shape[3]).pad(y)
+
+
+@operator(maps="x")
+def convolve_tiles(x: Tensor, conv: Conv) -> Tensor:
+    """`convolve`, where rounding may depend on a pixel's place in a tile, and spread within it.
+
+    Our restorers, whose symmetries are measured, don't use it. The result has x's layout.
+    """
+    return convolve(x, conv, 1, None, False)
 
 
 def attention_layer(

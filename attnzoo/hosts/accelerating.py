@@ -7,9 +7,10 @@ from torch import nn
 from . import subclass
 from .adapter import FastPath
 from .families import ADAPTERS, OTHER_PARTS
+from .families.convolution import Convolution
 from .report import AccelerationReport
 from .search import check_model, find
-from .trial import objection
+from .trial import Verdicts, objection
 
 
 def accelerate(model: nn.Module, *, adapters: Sequence[type[FastPath]] = ()) -> AccelerationReport:
@@ -19,7 +20,7 @@ def accelerate(model: nn.Module, *, adapters: Sequence[type[FastPath]] = ()) -> 
     hooks inside, active dropout, or a part that was replaced after this call.
 
     Args:
-        model: Any module. One with no layer that we know is left as it is.
+        model: Any module. In one with no attention that we know, only convolutions gain.
         adapters: Your own, for other hosts. They are tried before ours.
 
     Returns:
@@ -27,10 +28,14 @@ def accelerate(model: nn.Module, *, adapters: Sequence[type[FastPath]] = ()) -> 
     """
     check_model(model, "accelerate")
     report = AccelerationReport({}, {})
+    verdicts: Verdicts = {}
     for path, adapter in find(model, [*adapters, *ADAPTERS, *OTHER_PARTS]).items():
-        if reason := objection(adapter):
+        taken = {path: adapter}
+        if reason := objection(adapter, verdicts):
             report.skipped[path] = reason
-        else:
-            subclass.install(adapter)
-            report.accelerated[path] = type(adapter).__name__
+            inside = find(adapter.layer, [Convolution]) if adapter.method == "forward" else {}
+            taken = {f"{path}.{name}".lstrip("."): part for name, part in inside.items()}
+        for name, each in taken.items():
+            subclass.install(each)
+            report.accelerated[name] = type(each).__name__
     return report

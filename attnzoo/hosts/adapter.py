@@ -42,6 +42,8 @@ class FastPath(ABC):
     """What `accelerate` reports of the layer, if this class has no `forward`."""
     method = "forward"
     """What `forward` stands for. Another method must use none of the layer's modules."""
+    exact_class = False
+    """Whether it matches one of torch's own classes, and keeps its layout, so needs no trial."""
     feeds_its_like = False
     """Whether a layer of the same class takes the result, which then need not be contiguous."""
 

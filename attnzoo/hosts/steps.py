@@ -17,6 +17,7 @@ from ..fusion.weights import read
 from ..ops.box import Box, Size
 from ..ops.precision import compute_dtype
 from .adapter import Declined
+from .subclass import original_class
 
 Branch = Callable[[Tensor, Norm | None], Tensor]
 
@@ -32,7 +33,7 @@ def _unusual(module: Any, wanted: str) -> Declined:
 
 def linear(module: Any) -> Linear:
     """The weights of an `nn.Linear`, or of a 1×1 `nn.Conv2d`."""
-    if _is_pointwise(module):
+    if is_pointwise(module):
         return Linear(module.weight.flatten(1), module.bias)
     if (weights := read(module, Linear)) is None:
         raise _unusual(module, "a linear layer")
@@ -45,8 +46,13 @@ def joined(*modules: Any) -> Linear:
     return Linear(torch.cat(weights), None if biases[0] is None else torch.cat(biases))
 
 
-def _is_pointwise(conv: Any) -> bool:
-    plain = type(conv) is nn.Conv2d and conv.groups == 1 and conv.padding == (0, 0)
+def is_convolution(module: Any) -> bool:
+    """Whether it is an `nn.Conv2d`, and of no subclass but ours."""
+    return original_class(module) is nn.Conv2d
+
+
+def is_pointwise(conv: Any) -> bool:
+    plain = is_convolution(conv) and conv.groups == 1 and conv.padding == (0, 0)
     return plain and conv.kernel_size == conv.stride == (1, 1)
 
 
@@ -103,12 +109,12 @@ def project_add(x: Tensor, weights: Linear, onto: Tensor | None, gelu: bool = Fa
 
 def convolve(x: Tensor, conv: Any, onto: Tensor | None = None) -> Tensor:
     """onto + conv(x), for any module that takes (B, C, H, W): by a kernel, where there is one."""
-    if _is_pointwise(conv):
+    if is_pointwise(conv):
         return project_add(x, linear(conv), onto)
     weights = read(conv, Conv)
     if weights is not None and weights.groups == 1:
-        return operators.convolve(x, weights, 1, onto, False)
-    if weights is not None and read_depthwise(conv) is not None:
+        y = operators.convolve_tiles(x, weights)
+    elif weights is not None and read_depthwise(conv) is not None:
         y = operators.depthwise_conv(x, weights, _unpadded(x.shape[3]), False)
     else:
         y = conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -183,6 +189,16 @@ def gated_mlp(x: Tensor, before: Norm | None, fc1: Linear, conv: Conv, fc2: Line
     hidden = operators.norm_linear(x, None, fc1, padding)[0]
     gated = operators.depthwise_conv(hidden, conv, padding, True)
     return operators.linear_add(gated, padding, False, fc2, None)
+
+
+def local_mlp(x: Tensor, before: Norm | None, fc1: Linear, conv: Any, fc2: Linear) -> Tensor:
+    """fc2(h + gelu(conv(h))), where h is gelu(fc1(x)), for a depthwise `nn.Conv2d` of any size."""
+    plain = is_convolution(conv) and conv.groups == conv.in_channels == conv.out_channels
+    plain = plain and conv.padding_mode == "zeros" and conv.dilation == conv.stride == (1, 1)
+    if not plain:
+        raise _unusual(conv, "a depthwise convolution")
+    hidden = operators.gelu_and_local(project(x, fc1, before), conv.weight, conv.bias)
+    return project_add(hidden, fc2, None if before is None else x)
 
 
 def feed_forward(module: Any) -> Branch:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..fusion import fusing, has_hooks
+from ..fusion import READERS, fusing, has_hooks
 from .adapter import Declined, FastPath
 
 BLOCK = "attn.block."
@@ -27,6 +27,8 @@ class Recipe(NamedTuple):
 
 
 def install(adapter: FastPath) -> None:
+    for part in _parts(adapter.layer) if adapter.method == "forward" else ():
+        remove(part)  # the layer's fast path covers it
     adapter.layer.__class__ = _subclass(_recipe(adapter))
 
 
@@ -39,14 +41,15 @@ def remove(layer: nn.Module) -> None:
 
 
 def original_class(layer: nn.Module) -> type[nn.Module]:
-    recipe = vars(type(layer)).get("_attnzoo")
-    return type(layer) if recipe is None else recipe.original
+    kind = type(layer)
+    return kind.__bases__[0] if "_attnzoo" in kind.__dict__ else kind
 
 
 def _recipe(adapter: FastPath) -> Recipe:
     kind = type(adapter)
     parts = tuple(map(original_class, _parts(adapter.layer))) if kind.method == "forward" else None
-    return Recipe(original_class(adapter.layer), kind, parts, not adapter.feeds_its_like)
+    contiguous = not (adapter.feeds_its_like or kind.exact_class)
+    return Recipe(original_class(adapter.layer), kind, parts, contiguous)
 
 
 def _parts(layer: nn.Module) -> list[nn.Module]:
@@ -118,6 +121,9 @@ def _subclass(recipe: Recipe) -> type[nn.Module]:
         recipe.fast_path.method: _forward(recipe),
         "_load_from_state_dict": _load_from_state_dict,
         "__reduce_ex__": _reduce_ex,
-        "__module__": __name__,
+        "__module__": recipe.original.__module__,  # by which torch.fx knows torch's own layers
     }
-    return type(recipe.original.__name__, (recipe.original,), members)
+    kind = type(recipe.original.__name__, (recipe.original,), members)
+    if recipe.original in READERS:
+        READERS[kind] = READERS[recipe.original]
+    return kind

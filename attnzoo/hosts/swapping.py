@@ -19,7 +19,7 @@ from .carry import carry
 from .families import ADAPTERS
 from .report import LayerReport, SwapReport
 from .search import check_model, find
-from .trial import objection
+from .trial import Verdicts, objection
 
 Choice = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -45,6 +45,7 @@ def swap(
     chosen = _choose(list(found), layers)
     siblings: Counter[Any] = Counter()
     planned, skipped = [], {}
+    verdicts: Verdicts = {}
     # Whatever the caller's mode, new weights can be trained exactly if the old ones could.
     inference = any(parameter.is_inference() for parameter in model.parameters())
     with torch.inference_mode(inference), torch.set_grad_enabled(not inference):
@@ -52,7 +53,9 @@ def swap(
             family = (path.rpartition(".")[0], type(adapter))
             index = siblings[family]
             siblings[family] += 1
-            plan = _plan(adapter, index, name, options) if path in chosen else "not chosen"
+            plan = (
+                _plan(adapter, index, name, options, verdicts) if path in chosen else "not chosen"
+            )
             if isinstance(plan, str):
                 skipped[path] = plan
             else:
@@ -107,7 +110,7 @@ def _choose(paths: list[str], layers: Choice) -> set[str]:
 
 
 def _plan(
-    adapter: Adapter, index: int, name: str, options: dict[str, Any]
+    adapter: Adapter, index: int, name: str, options: dict[str, Any], verdicts: Verdicts
 ) -> tuple[nn.Module | None, LayerReport] | str:
     """The block for one layer, with its weights in it, or the reason to leave the layer alone.
 
@@ -123,7 +126,7 @@ def _plan(
     if exact and adapter.has_forward():
         kept = dict.fromkeys(host.weights, "")
         report = LayerReport(adapter.name, {"name": name} | settled, True, kept)
-        return objection(adapter) or (None, report)
+        return objection(adapter, verdicts) or (None, report)
     if exact and (host.inexact or host.lost):
         return f"{name} has no exact equal of {host.inexact or ', '.join(host.lost)}"
     if name == "window" and own and options.get("window_size", 0) not in (0, own["window_size"]):

@@ -1,6 +1,7 @@
 """Structure can mislead: someone's copy of a model may compute something else with its parts."""
 
 import copy
+import zlib
 from typing import Any
 
 import torch
@@ -15,14 +16,20 @@ from .adapter import Declined, FastPath
 TOLERANCE = 1e-6  # relative, in float64: loose enough for a host that takes its softmax in float32
 
 
-def objection(adapter: FastPath) -> str | None:
-    """Why the adapter's fast path can't stand for its layer, or None if it can."""
+Verdicts = dict[Any, str | None]
+
+
+def objection(adapter: FastPath, verdicts: Verdicts) -> str | None:
+    """Why the adapter's fast path can't stand for its layer, or None if it can.
+
+    Layers that differ only in the values of their weights share one trial, kept in `verdicts`.
+    """
     layer = adapter.layer
     if not adapter.has_forward():
         return adapter.without_forward
-    if subclass.is_installed(adapter):
+    if adapter.exact_class or subclass.is_installed(adapter):
         return None
-    if any(x.is_meta for x in layer.parameters()):
+    if any(x.is_meta for x in (*layer.parameters(), *layer.buffers())):
         return "its weights are on the meta device, where it can't be tried"
     whole = adapter.method == "forward"
     for name, part in layer.named_modules() if whole else ():
@@ -31,8 +38,36 @@ def objection(adapter: FastPath) -> str | None:
             return f"{subject} has hooks, or a patched forward"
         if _overrides_forward(subclass.original_class(part)):
             return f"{subject} is a {type(part).__name__}, which overrides another class's forward"
+    key = type(adapter), tuple(map(_description, layer.modules())) if whole else id(layer)
+    if key not in verdicts:
+        verdicts[key] = _verdict(adapter)
+    return verdicts[key]
+
+
+def _description(module: nn.Module) -> tuple[Any, ...]:
+    """All that its result may depend on, but for its children, weights and rate of DropPath."""
+    settings = vars(module) | module._buffers | {"drop_prob": bool(getattr(module, "drop_prob", 0))}
+    settings |= {"_buffers": None, "_modules": list(module._modules)}
+    settings["_parameters"] = [
+        (name, x.shape) for name, x in module.named_parameters(recurse=False)
+    ]
+    return subclass.original_class(module), *((key, _digest(x)) for key, x in settings.items())
+
+
+def _digest(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        plain = isinstance(x, int | float | str | tuple | list | dict | set | None)
+        return repr(x) if plain else id(x)
+    return (
+        x.shape,
+        x.dtype,
+        zlib.crc32(x.detach().cpu().flatten().clone().view(torch.uint8).numpy()),
+    )
+
+
+def _verdict(adapter: FastPath) -> str | None:
     try:
-        same = _agrees(adapter) if whole else _method_agrees(adapter)
+        same = _agrees(adapter) if adapter.method == "forward" else _method_agrees(adapter)
     except Declined as reason:
         return str(reason)
     except Exception as error:  # the layer's code is anyone's

@@ -74,8 +74,9 @@ def test_the_report_and_a_second_call():
     first_layers(net)[1].attn.softmax = nn.ReLU()
     report, classes = attnzoo.accelerate(net), list(map(type, net.modules()))
     assert str(report) == (
-        "Accelerated 3 of 4 recognised layers\n"
+        "Accelerated 13 of 14 recognised layers\n"
         "the model: ShiftMask\n"
+        "10 layers, from conv_first to conv_last: Convolution\n"
         "layers.0.residual_group.blocks.0: HAT\n"
         "layers.0.residual_group.overlap_attn: Overlapping\n"
         "layers.0.residual_group.blocks.1: skipped: it gave another result on a trial input"
@@ -225,6 +226,54 @@ def test_counting_and_tracing_see_the_hosts_own_code():
     assert attnzoo.macs(net, x) == attnzoo.macs(original, x)
     layer, tokens = first_layers(net)[0], torch.randn(1, 32, 12).double()
     assert "attnzoo" not in str(torch.export.export(layer, (tokens, (4, 8))).graph)
+
+
+def convolutional():
+    net = nn.Sequential(nn.Conv2d(3, 24, 3, 1, 1), nn.Conv2d(24, 32, 3, 1, 1), nn.Tanh())
+    net.extend([nn.Conv2d(32, 24, 1), nn.Conv2d(24, 24, 3, 1, 1), nn.SiLU(inplace=True)])
+    accelerated = copy.deepcopy(net)
+    assert len(attnzoo.accelerate(accelerated).accelerated) == 4
+    return net, accelerated
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolutional_model_keeps_its_result_layout_and_second_derivatives(layout):
+    x, found = torch.randn(2, 3, 30, 35).to(memory_format=layout).requires_grad_(), []
+    for net in convolutional():
+        with torch.no_grad(), attnzoo.explain_backends() as choices:
+            y = net(x)
+        (dx,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
+        found.append((y, dx, *torch.autograd.grad(dx.square().sum(), net.parameters())))
+        assert y.is_contiguous(memory_format=layout)
+    assert [choice[:2] for choice in choices].count(("convolve_tiles", "cpu")) == 2
+    assert max(map(relative_error, found[1], found[0])) < 1e-5
+
+
+def test_a_convolution_is_still_torchs_own_to_other_tools():
+    (original, net), x = convolutional(), torch.randn(1, 3, 32, 32)
+    with torch.no_grad():
+        assert torch.equal(torch.jit.script(net)(x), original(x))
+    assert torch.fx.symbolic_trace(net).code == torch.fx.symbolic_trace(original).code
+    for model in (original, net):
+        model[1].padding_mode = "circular"
+        nn.utils.parametrizations.weight_norm(model[4])
+    assert torch.equal(net(x), original(x))
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        net(torch.randn(1, 4, 32, 32))
+
+
+def test_a_layer_that_differs_from_the_others_only_in_its_index_is_noticed():
+    net = host("SwinIR", depths=[6])
+    attention = first_layers(net)[4].attn
+    attention.relative_position_index = attention.relative_position_index.T.contiguous()
+    assert list(attnzoo.accelerate(net).skipped) == ["layers.0.residual_group.blocks.4"]
+
+
+def test_a_layer_takes_over_from_a_part_that_was_accelerated_first():
+    net = host("HAT")
+    attnzoo.accelerate(first_layers(net)[0].conv_block)
+    attnzoo.accelerate(net)
+    assert attention_calls(net, image("HAT")) == 3
 
 
 def test_what_it_cannot_take():

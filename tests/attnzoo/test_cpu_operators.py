@@ -281,3 +281,25 @@ def test_normalize_heads_is_torchs_normalize(size, learned):
     results = [(y, *torch.autograd.grad(y, leaves, dout)) for y in (found, defined, wanted)]
     for ours in results[:2]:
         torch.testing.assert_close(ours, results[2], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "inputs", "outputs"),
+    [((1, 1, 1025), 24, 25), ((3, 47, 45), 33, 70), ((1, 32, 32), 65, 32)],
+)
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_convolve_tiles(size, inputs, outputs, channels_first):
+    x = torch.randn(*size, inputs)
+    x = x.movedim(3, 1).contiguous().movedim(1, 3) if channels_first else x
+    conv = weights(nn.Conv2d(inputs, outputs, 3, padding=1, bias=channels_first))
+    check(operators.convolve_tiles, x, conv)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 2, 3), (2, 17, 27, 40)])
+@torch.no_grad()
+def test_gelu_and_local(shape):
+    bias = torch.randn(shape[3]) if shape[0] > 1 else None
+    args = 3 * torch.randn(shape), torch.randn(shape[3], 1, 5, 5) / 5, bias
+    kernel = CPU.kernels["gelu_and_local"]
+    assert kernel.why_not(*args) is None
+    assert_matches([kernel.run(*args)], [operators.gelu_and_local(*in_float64(args))])

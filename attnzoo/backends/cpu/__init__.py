@@ -6,9 +6,11 @@ from . import (
     depthwise,
     group,
     linear,
+    local_gelu,
     pooled,
     resample,
     rolling,
     unit_heads,
     windows,
+    winograd,
 )

@@ -1,6 +1,7 @@
 """One adapter for each family of hosts. The first that matches a module takes it."""
 
 from ..adapter import Adapter, FastPath
+from .convolution import Convolution
 from .dat import DATChannel, DATSpatial
 from .hat import HAT, Overlapping, ShiftMask
 from .own import Own
@@ -24,5 +25,5 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DATChannel,
     Restormer,
 )
-OTHER_PARTS: tuple[type[FastPath], ...] = (ShiftMask,)
+OTHER_PARTS: tuple[type[FastPath], ...] = (ShiftMask, Convolution)
 """What `accelerate` also looks for, outside the layers that those take."""

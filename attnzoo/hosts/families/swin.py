@@ -197,10 +197,10 @@ class SRFormer(SwinIR):
 
     def feed_forward(self, x: Tensor, norm: Norm | None) -> Tensor:
         mlp = self.layer.mlp
-        hidden = mlp.act(steps.project(x, steps.linear(mlp.fc1), norm))
         conv, act = mlp.dwconv.depthwise_conv
-        hidden = hidden + act(steps.convolve(hidden, conv))
-        return steps.project_add(hidden, steps.linear(mlp.fc2), None if norm is None else x)
+        if not (steps.is_gelu(mlp.act) and steps.is_gelu(act)):
+            return steps.called(lambda y: mlp(y.flatten(1, 2), y.shape[1:3]).view(y.shape))(x, norm)
+        return steps.local_mlp(x, norm, steps.linear(mlp.fc1), conv, steps.linear(mlp.fc2))
 
     def read(self) -> HostAttention:
         # Its keys and values join those of 2×2 pixels. Here one pixel stands for all four.
