@@ -20,6 +20,8 @@ class Host(NamedTuple):
 EXTRA = "spandrel_extra_arches"
 SWIN = {"img_size": 16, "embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 4}
 UFORMER = {"img_size": 32, "embed_dim": 6, "win_size": 4, "mlp_ratio": 1, "modulator": True}
+# Any narrower, and the network that makes the bias gives a constant.
+RECTANGLES = {"img_size": 8, "embed_dim": 96, "num_heads": [2], "split_size": [2, 4]}
 HOSTS = {
     "SwinIR": Host(SWIN),
     "HAT": Host(SWIN | {"squeeze_factor": 4, "upscale": 2, "num_feat": 4}),
@@ -36,9 +38,20 @@ HOSTS = {
         | {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2)},
         (20, 28),
     ),
-    "DAT": Host(
-        {"img_size": 16, "embed_dim": 128, "depth": [4], "num_heads": [2]}, never_swapped=2
+    "DAT": Host(RECTANGLES | {"depth": [3], "expansion_factor": 1}, never_swapped=1),
+    "RGT": Host(RECTANGLES | {"depth": [3], "mlp_ratio": 1}, (17, 18), never_swapped=1),
+    "CRAFT": Host(
+        {"embed_dim": 96, "depths": [1], "num_heads": [2], "mlp_ratio": 1, "upscale": 2}
+        | {"window_size": 4, "split_size_0": 2, "split_size_1": 4},
+        (7, 10),
     ),
+    "OmniSR": Host({"num_feat": 16, "window_size": 4, "up_scale": 2}),
+    "GRL": Host(
+        {"img_size": 8, "embed_dim": 20, "depths": [4], "window_size": 4, "mlp_ratio": 1}
+        | {"num_heads_window": [2], "num_heads_stripe": [2], "local_connection": True}
+        | {"stripe_size": [4, 8], "stripe_shift": True, "anchor_window_down_factor": 2}
+    ),
+    "ATD": Host(SWIN | {"category_size": 24, "num_tokens": 5}),
 }
 
 

@@ -52,7 +52,7 @@ def results(net, x):
     return y, dx, torch.cat([grad.flatten() for grad in grads])
 
 
-@pytest.mark.parametrize("name", [name for name in HOSTS if name != "DAT"])
+@pytest.mark.parametrize("name", HOSTS)
 def test_every_host_keeps_its_output_gradients_and_weights_in_float32(name):
     (original, net), x = (net.float() for net in pair(name)), image(name).float()
     with torch.no_grad():
