@@ -253,6 +253,13 @@ def test_a_runaway_config_is_refused_with_its_limit(cli, tmp_path, text, limit):
     assert done.status == 1 and limit in done.err and done.err.count("\n") == 1
 
 
+@pytest.mark.parametrize("command", ["train --attention ", "ablate --row a=", "profile "])
+@pytest.mark.parametrize("name", ["window", "sliding", "tea"])
+def test_a_runaway_window_is_refused_with_its_limit(cli, command, name):
+    done = cli(*f"{command}{name}:window_size=999".split())
+    assert done.status == 1 and "at most 16,384 pixels" in done.err and done.err.count("\n") == 1
+
+
 def test_the_files_of_a_config_share_its_limit(tmp_path):
     (tmp_path / "base.yaml").write_text("#" * 50_000 + "\nsteps: 1")
     assert read_values({"extends": [tmp_path / "base.yaml"] * 2})[1] == {"steps": 1}
