@@ -1,6 +1,7 @@
 """Interchangeable attention blocks for image restoration."""
 
 from . import fusion, ops, symmetry, testing
+from .attention_maps import attention_map
 from .blocks import Attention, QKVAttention, QKVOptions
 from .channels_first import ChannelsFirst
 from .counting import macs
@@ -21,6 +22,7 @@ __all__ = [
     "QKVOptions",
     "SwapReport",
     "accelerate",
+    "attention_map",
     "backend_status",
     "build",
     "build_at",

@@ -17,7 +17,7 @@ LAYERS = [
     "attnzoo.blocks",
     "attnzoo.fusion",
     "attnzoo.backends",
-    "attnzoo.hosts attnzoo.testing attnzoo.channels_first",
+    "attnzoo.hosts attnzoo.testing attnzoo.channels_first attnzoo.attention_maps",
     "restorers.files restorers.terminal restorers.devices restorers.shipped",
     "restorers.host_state restorers.losses",
     "restorers.cuda_graphs",

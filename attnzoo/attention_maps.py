@@ -1,0 +1,104 @@
+"""Where one query looks, found from a gradient, so that no block has to keep its weights."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .counting import evaluating
+
+VALUES = ("qkv", "to_qkv", "kv", "to_kv", "value", "v", "to_v", "v_proj")
+OUTPUTS = ("proj", "to_out", "out_proj", "project_out")
+
+
+def attention_map(block: nn.Module, x: Tensor, at: tuple[int, int]) -> Tensor:
+    """The weight that one query gives to each pixel's value, as (B, heads, H, W).
+
+    Attention is linear in its values, so the weights are the gradient of a head's output with
+    respect to them. That is taken between two of the block's layers, in eval mode.
+
+    Args:
+        block: Any block with a layer such as `qkv` or `value`, whose last outputs are the values,
+            and one such as `proj`. Without `num_heads`, its heads are averaged into one.
+        x: Its input, (B, H, W, C).
+        at: The query's (row, column).
+    """
+    if x.ndim != 4:
+        raise ValueError(f"x must be (B, H, W, C), not {tuple(x.shape)}")
+    paired = isinstance(at, tuple | list) and len(at) == 2
+    if not (paired and all(-side <= i < side for i, side in zip(at, x.shape[1:3], strict=True))):
+        raise ValueError(f"`at` must be a (row, column) within {x.shape[1]}×{x.shape[2]}, not {at}")
+    first, last = _Tap(block, VALUES), _Tap(block, OUTPUTS)
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(block), ExitStack() as hooks:
+        for tap in (first, last):
+            hooks.enter_context(tap.layer.register_forward_pre_hook(tap.before))
+            hooks.enter_context(tap.layer.register_forward_hook(tap.after))
+        x = x.detach().clone().requires_grad_()
+        y = block(x)
+        (tokens, projected), (mixed, result) = first.only_call(), last.only_call()
+
+        query = y.new_zeros(*y.shape[:3], 1)
+        query[:, at[0], at[1]] = 1
+        query = _moved_back(query, y, result).to(mixed.dtype)
+        width, heads = mixed.shape[-1], getattr(block, "num_heads", 1)
+        values = projected.shape[-1] // 2 if first.name in ("kv", "to_kv") else width
+        head_of = torch.arange(width, device=x.device) * heads // width
+        weights = [
+            _gradient(mixed, projected, query * (head_of == head))[..., -values:].sum(-1)
+            for head in range(heads)
+        ]
+        return _moved_back(torch.stack(weights, -1) * (heads / width), tokens, x).movedim(3, 1)
+
+
+class _Tap:
+    """Records the input and the output of the layer with one of these names, channels last."""
+
+    def __init__(self, block: nn.Module, names: tuple[str, ...]) -> None:
+        layers = dict(block.named_children())
+        self.name = next((name for name in names if name in layers), "")
+        if not self.name:
+            raise ValueError(
+                f"attention_map needs a layer named one of {', '.join(names)}, "
+                f"but {type(block).__name__} has {', '.join(layers) or 'none'}"
+            )
+        self.layer = layers[self.name]
+        self.axis = 1 if isinstance(self.layer, nn.Conv2d) else -1
+        self.seen: list[Tensor] = []
+
+    def before(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._record(args[0]), *args[1:]
+
+    def after(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return self._record(output)
+
+    def _record(self, x: Tensor) -> Tensor:
+        self.seen.append(x.movedim(self.axis, -1))
+        return self.seen[-1].movedim(-1, self.axis).clone()  # the block may change it in place
+
+    def only_call(self) -> list[Tensor]:
+        if (calls := len(self.seen) // 2) != 1:
+            raise ValueError(f"attention_map needs one call of `{self.name}`, but saw {calls}")
+        return self.seen
+
+
+def _gradient(output: Tensor, source: Tensor, seed: Tensor) -> Tensor:
+    seed = F.pad(seed, (0, output.shape[-1] - seed.shape[-1]))
+    return torch.autograd.grad(output, source, seed, retain_graph=True, materialize_grads=True)[0]
+
+
+def _moved_back(maps: Tensor, moved: Tensor, source: Tensor) -> Tensor:
+    """From the layout of `moved` to that of its `source`, undoing any partition, sort or pad."""
+    ones = torch.ones_like(moved[..., :1])
+    copies = _gradient(moved, source, ones)
+    whole = (copies == copies.abs().round()).all() and not copies[..., 1:].any()
+    if whole and 0 < copies.sum(dtype=torch.float32) <= ones.numel():
+        return _gradient(moved, source, maps)[..., : maps.shape[-1]]
+    # A norm or a convolution lies between the two, and so the pixels must have stayed in place.
+    if (len(moved), moved.shape[1:-1].numel()) != (len(source), source.shape[1:-1].numel()):
+        raise ValueError(
+            "attention_map can't follow pixels that are both changed and moved, between "
+            f"{tuple(source.shape)} and {tuple(moved.shape)}"
+        )
+    return maps.reshape(*source.shape[:-1], maps.shape[-1])
