@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..dispatch.fusable import fusable
-from ..ops import normalize_heads, window_attention
+from ..ops import normalize_heads
+from ..ops.attention import attend_within
 from ..ops.box import Box, Size, pair
 from ..ops.precision import no_autocast, wide_dtype
 from ..registry import register
@@ -24,7 +25,9 @@ class CosineStripes(nn.Module):
     def __init__(self, heads: int, stripe: tuple[int, int], shifted: bool, stride: int) -> None:
         super().__init__()
         self.stripe, self.stride = stripe, stride
-        self.shift = [side // stride // 2 * stride * shifted for side in stripe]
+        shift = [side // stride // 2 * stride * shifted for side in stripe]
+        # The bias is built by axes, as kernels read it: `window_bias` would cost two more copies.
+        self.box = Box(*(span._replace(paired=True) for span in Box.fixed(stripe, shift)))
         self.logit_scale = nn.Parameter(torch.full((heads,), math.log(10)))
         self.position = nn.Sequential(
             nn.Linear(2, HIDDEN), nn.ReLU(inplace=True), nn.Linear(HIDDEN, heads, bias=False)
@@ -37,11 +40,8 @@ class CosineStripes(nn.Module):
             counts = (side // self.stride, side) if from_anchors else (side, side // self.stride)
             query, key = (torch.arange(count, device=q.device) for count in counts)
             index = query[:, None] - key + counts[1] - 1
-            bias = bias.index_select(axis, index.flatten()).unflatten(axis, counts)
-        bias = bias.transpose(2, 3).flatten(3).flatten(1, 2)
-        return window_attention(
-            q, normalize_heads(k), v, self.stripe, self.shift, window_bias=bias, scale=1.0
-        )
+            bias = bias.index_select(axis, index.flatten())
+        return attend_within(self.box, q, normalize_heads(k), v, bias, scale=1.0)
 
     def table(self) -> Tensor:
         """By a query's place in its stripe minus a key's, each counted on its own map."""
@@ -52,9 +52,10 @@ class CosineStripes(nn.Module):
             steps = torch.arange(reach + 2 - side - anchors, reach + 1, device=like.device)
             offsets = steps.to(wide_dtype(like)) * 8 / max(reach, 1)
             axes.append(offsets.sign() * offsets.abs().log1p() / math.log(8))
+        pairs = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, 1)
         with no_autocast(like):
-            table = self.position(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).to(like))
-        return 16 * table.to(wide_dtype(like)).sigmoid().movedim(2, 0)
+            table = self.position(pairs.to(like))
+        return 16 * table.T.to(wide_dtype(like)).sigmoid().unflatten(1, [len(x) for x in axes])
 
     def table_macs(self) -> int:
         entries = math.prod(side + side // self.stride - 1 for side in self.stripe)

@@ -98,8 +98,10 @@ class CategoryAttention(QKVAttention):
         return Order(forth.view(batch, rows, columns), back.view(batch, height, width))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scale = self.logit_scale.clamp(max=math.log(100)).exp()
-        return window_attention(q, k, v, self.run, scale=scale)
+        return window_attention(q, k, v, self.run, scale=self.temperature())
+
+    def temperature(self) -> Tensor:
+        return self.logit_scale.clamp(max=math.log(100)).exp()
 
     def _macs(self, height: int, width: int) -> int:
         size, tokens, reduced = self.category_size, self.num_tokens, self.reduced_dim

@@ -5,7 +5,7 @@ from typing import TypedDict
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import Attention, head_count, probability, switch
+from .base import Attention, head_count, positive, probability, switch
 
 
 class QKVOptions(TypedDict, total=False):
@@ -24,6 +24,7 @@ class MultiHead(Attention):
         dim: int,
         *,
         num_heads: int | None = None,
+        qk_dim: int | None = None,
         qkv_bias: bool = True,
         qk_norm: bool = False,
         proj_drop: float = 0.0,
@@ -31,7 +32,9 @@ class MultiHead(Attention):
         super().__init__(dim)
         self.num_heads = head_count(dim, num_heads)
         self.head_dim = dim // self.num_heads
-        self.scale = self.head_dim**-0.5
+        self._qk_dim = None if qk_dim is None else positive("qk_dim", qk_dim)
+        width = qk_dim or self.head_dim
+        self.scale = width**-0.5
         # Not as attributes: a subclass may well have a layer named `qk_norm` or `proj_drop`.
         self.qkv_options = QKVOptions(
             qkv_bias=switch("qkv_bias", qkv_bias),
@@ -39,7 +42,7 @@ class MultiHead(Attention):
             proj_drop=probability("proj_drop", proj_drop),
         )
         if qk_norm:
-            self.q_norm, self.k_norm = nn.LayerNorm(self.head_dim), nn.LayerNorm(self.head_dim)
+            self.q_norm, self.k_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def apply_qk_norm(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if not self.qkv_options["qk_norm"]:

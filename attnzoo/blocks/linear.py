@@ -1,7 +1,10 @@
+from typing import Unpack
+
 from torch import Tensor
 
 from ..ops import linear_attention
 from ..registry import SYMMETRIES, register
+from .heads import QKVOptions
 from .qkv import QKVAttention
 
 
@@ -21,6 +24,11 @@ class LinearAttention(QKVAttention):
     Args:
         dim, num_heads, **options: As for `QKVAttention`.
     """
+
+    def __init__(
+        self, dim: int, *, num_heads: int | None = None, **options: Unpack[QKVOptions]
+    ) -> None:
+        super().__init__(dim, num_heads=num_heads, **options)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return linear_attention(q, k, v)

@@ -17,31 +17,42 @@ class QKVAttention(MultiHead):
     Args:
         dim: The channels.
         num_heads: By default, the divisor of `dim` whose heads are nearest 32 wide.
+        qk_dim: The width of each head of q and k, if not that of v.
         qkv_bias: Whether the projection to q, k and v has a bias. True by default.
         qk_norm: Whether each head of q and of k goes through a LayerNorm. False by default.
         proj_drop: The dropout rate of the result. 0 by default.
     """
 
     def __init__(
-        self, dim: int, *, num_heads: int | None = None, **options: Unpack[QKVOptions]
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        qk_dim: int | None = None,
+        **options: Unpack[QKVOptions],
     ) -> None:
-        super().__init__(dim, num_heads=num_heads, **options)
-        self.qkv = swin_linear(dim, 3 * dim, self.qkv_options["qkv_bias"])
+        super().__init__(dim, num_heads=num_heads, qk_dim=qk_dim, **options)
+        self.qkv = swin_linear(dim, sum(self._qkv_widths()), self.qkv_options["qkv_bias"])
         self.proj = swin_linear(dim, dim)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """All four tensors are (B, H, W, heads, head_dim)."""
+        """All four tensors are (B, H, W, heads, head_dim), but q and k may be `qk_dim` wide."""
         raise NotImplementedError
 
     @fusable
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(3, (3, self.num_heads, self.head_dim)).unbind(3)
+        parts = self.qkv(x).split(self._qkv_widths(), 3)
+        q, k, v = (part.unflatten(3, (self.num_heads, -1)) for part in parts)
         q, k = self.apply_qk_norm(q, k)
         return self.apply_proj_drop(self.proj(self.attend(q, k, v).flatten(3)))
 
     def macs_with(self, height: int, width: int, keys: int) -> int:
         """The MACs of both projections, and of attention to this many `keys` for each query."""
-        return height * width * self.dim * (4 * self.dim + 2 * keys)
+        return height * width * sum(self._qkv_widths()[1:]) * (2 * self.dim + keys)
+
+    def _qkv_widths(self) -> list[int]:
+        keys = self.num_heads * (self._qk_dim or self.head_dim)
+        return [keys, keys, self.num_heads * self.head_dim]
 
 
 def swin_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:

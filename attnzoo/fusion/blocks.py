@@ -1,9 +1,11 @@
 """The fusions for our blocks. Each gives its block's formula, or None to let that run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import blocks
@@ -11,7 +13,7 @@ from ..blocks.adaptive import Offsets
 from ..blocks.downsampled import Polyphase, Slots
 from ..blocks.order import padded
 from ..dispatch.fusable import FUSIONS
-from ..ops import channel_attention
+from ..ops import channel_attention, window_attention
 from ..ops.box import Box
 from . import operators
 from .layers import read_depthwise
@@ -33,7 +35,7 @@ _PADS_HEADS = (
     blocks.GridAttention,
     blocks.CategoryAttention,
 )
-_WINDOWS = blocks.WindowAttention.attend
+_WINDOWS, _RUNS = blocks.WindowAttention.attend, blocks.CategoryAttention.attend
 
 
 def _projections(block: Any) -> tuple[Linear, Linear] | None:
@@ -41,10 +43,11 @@ def _projections(block: Any) -> tuple[Linear, Linear] | None:
     return None if qkv is None or proj is None or qkv.weight.shape[1] != block.dim else (qkv, proj)
 
 
-def _heads(block: Any, x: Tensor) -> Padding:
+def _heads(block: Any, x: Tensor, width: int | None = None) -> Padding:
     # A subclass's `attend` may be wrong for padded heads, so `pads_heads` is not inherited.
     pads = type(block).__dict__.get("pads_heads", type(block) in _PADS_HEADS)
-    return aligned(block.head_dim, x) if pads else Padding(block.head_dim, block.head_dim)
+    width = width or block.head_dim
+    return aligned(width, x) if pads else Padding(width, width)
 
 
 def _with_proj_drop(fusion: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
@@ -69,16 +72,43 @@ def _qk_norm(block: Any, heads: Padding, q: Tensor, k: Tensor) -> tuple[Tensor, 
 def _qkv_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
     if (projections := _projections(block)) is None:
         return None
+    if block._qk_dim:
+        return _narrow_keys(block, x, norm, *projections)
     heads = _heads(block, x)
     layer = (x, norm, *projections, block.num_heads, heads)
-    windows = getattr(block.attend, "__func__", None) is _WINDOWS and block.scale is not None
-    if not windows or block.qkv_options["qk_norm"]:
-        return operators.attention_layer(
-            *layer, lambda q, k, v: block.attend(*_qk_norm(block, heads, q, k), v)
-        )
-    box = Box.fixed(block.window_size, block.shift)
-    box.check()
-    return operators.window_layer(*layer, block.bias, box, float(block.scale))
+    attend = None if block.qkv_options["qk_norm"] else getattr(block.attend, "__func__", None)
+    if attend is _WINDOWS and block.scale is not None:
+        box = Box.fixed(block.window_size, block.shift)
+        box.check()
+        return operators.window_layer(*layer, block.bias, box, float(block.scale))
+    if attend is _RUNS:  # its temperature goes into the weights, and not into every query
+        qkv = _scale_queries(projections[0], block.temperature())
+        runs = partial(window_attention, window_size=block.run, scale=1.0)
+        return operators.attention_layer(x, norm, qkv, *layer[3:], runs)
+    return operators.attention_layer(
+        *layer, lambda q, k, v: block.attend(*_qk_norm(block, heads, q, k), v)
+    )
+
+
+def _scale_queries(qkv: Linear, scale: Tensor) -> Linear:
+    dim = qkv.weight.shape[1]
+    gain = F.pad(scale.expand(dim), (0, 2 * dim), value=1.0)
+    return Linear(qkv.weight * gain[:, None], None if qkv.bias is None else qkv.bias * gain)
+
+
+def _narrow_keys(block: Any, x: Tensor, norm: Norm | None, qkv: Linear, proj: Linear) -> Tensor:
+    """q, k and v each by itself: they are padded differently, and no gradient is then copied."""
+    keys, values, parts = _heads(block, x, block._qk_dim), _heads(block, x), []
+    rows = block._qkv_widths()
+    biases = [None] * 3 if qkv.bias is None else qkv.bias.split(rows)
+    for weight, bias, heads in zip(
+        qkv.weight.split(rows), biases, (keys, keys, values), strict=True
+    ):
+        part, residual = operators.norm_linear(x, norm, Linear(weight, bias), heads)
+        parts.append(part.unflatten(3, (block.num_heads, heads.padded)))
+        x = x if residual is None else residual
+    out = block.attend(*_qk_norm(block, keys, *parts[:2]), parts[2])
+    return operators.linear_add(out.flatten(3), values, False, proj, residual)
 
 
 def _grid(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:

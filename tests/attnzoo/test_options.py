@@ -8,6 +8,7 @@ from torch import nn
 
 import attnzoo
 from attnzoo import fusion
+from attnzoo.symmetry import relative_error
 from attnzoo.testing import perturb
 
 DEFAULTS = {"qkv_bias": True, "qk_norm": False, "proj_drop": 0.0}
@@ -65,6 +66,29 @@ def test_a_subclass_may_hand_the_options_on_or_use_their_names():
     torch.testing.assert_close(block(x), block.proj(x @ block.qkv.weight[:4].T))
     with pytest.raises(ValueError, match="did you mean 'qk_norm'"):
         attnzoo.build("mine", 4, qknorm=True)
+
+
+@pytest.mark.parametrize("route", ["cpu", "padded"])
+def test_narrow_keys_hold_under_fusion(route, request, device):
+    class Narrow(attnzoo.QKVAttention):
+        pads_heads = True
+
+        def attend(self, q, k, v):
+            widths.append((q.shape[4], k.shape[4], v.shape[4]))
+            return attnzoo.ops.full_attention(q, k, v, scale=self.scale)
+
+    widths, padded = [], route == "padded"
+    if padded:
+        request.getfixturevalue("gpu_route")
+    device = device if padded else torch.device("cpu")
+    block = perturb(Narrow(20, num_heads=1, qk_dim=6, qk_norm=True, qkv_bias=padded)).to(device)
+    norm, x = nn.LayerNorm(20).to(device), torch.randn(1, 3, 4, 20).to(device)
+    with torch.no_grad(), torch.autocast(device.type, torch.float16, padded):
+        found = fusion.residual(fusion.stream(x), norm, block, 20)[..., :20]
+    with attnzoo.use_backend("reference"):
+        assert relative_error(found, x + block(norm(x))) < (1e-2 if padded else 1e-5)
+    assert widths == [(16, 16, 32) if padded else (6, 6, 20), (6, 6, 20)]
+    assert block.macs_with(3, 4, 12) == block.macs(3, 4)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
