@@ -31,7 +31,7 @@ def gallery() -> Figure:
         axes.imshow(0.6 + 0.4 * image[0].mean(0), cmap="gray", vmin=0, vmax=1)
         shares = weights(name, image)
         shares = shares.clamp(min=FAINTEST).masked_fill(shares == 0, torch.nan)
-        heat = axes.imshow(shares, cmap="magma", norm=LogNorm(FAINTEST, 1))
+        heat = axes.imshow(shares, cmap="magma_r", norm=LogNorm(FAINTEST, 1))
         axes.plot(PIXEL[1], PIXEL[0], "o", color="#00e5ff", fillstyle="none", ms=8, mew=1.2)
         axes.set_title(name, fontsize=10)
     figure.colorbar(heat, ax=panels, shrink=0.6, label="weight, over the largest (grey: none)")
