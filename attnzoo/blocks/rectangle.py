@@ -1,4 +1,4 @@
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -87,5 +87,6 @@ class RectangleAttention(QKVAttention):
         return torch.cat([shape(*qkv, self.scale) for shape, *qkv in each], 3)
 
     def _macs(self, height: int, width: int) -> int:
-        attention = sum(shape.macs(height, width, self.head_dim) for shape in self.shapes)
+        shapes = cast(list[Rectangles], self.shapes)
+        attention = sum(shape.macs(height, width, self.head_dim) for shape in shapes)
         return self.macs_with(height, width, 0) + attention

@@ -9,6 +9,7 @@ from torch import nn
 import attnzoo
 from attnzoo import fusion
 from attnzoo.dispatch.fusable import FUSIONS
+from attnzoo.dispatch.registry import OPERATORS
 from attnzoo.testing import perturb
 
 NO_OPERATOR = ("none", "conv", "linear")
@@ -82,7 +83,7 @@ def test_the_reference_runs_the_formula_alone(name):
     with attnzoo.use_backend("reference"):
         _, ran = operators_of(lambda: attnzoo.build(name, 8)(torch.randn(1, 5, 6, 8)))
     assert bool(ran) != (name in NO_OPERATOR)
-    assert not set(ran) & set(vars(fusion.operators))
+    assert fusion.operators.__name__ not in {OPERATORS[each].definition.__module__ for each in ran}
 
 
 def test_heads_are_padded_only_for_a_class_that_asks(gpu_route, device):
