@@ -57,7 +57,9 @@ class Trial:
         for x, described in zip(leaves(self.args), self.described, strict=True):
             if isinstance(described, Map):
                 x.copy_(self._without_padding(x))
-        smooth = self.operator.smooth if variant.gradients else None
+        # Attention that isn't smooth chooses its keys, so there its output jumps too.
+        self.jumps = self.operator.role == "attention"
+        smooth = self.operator.smooth if variant.gradients or self.jumps else None
         self.mask = None if smooth is None else smooth(*self.args)
         self.noise: dict[Any, Tensor] = {}
         self.given: list[bool] = []  # for each output, whether the portable path gives it
@@ -125,7 +127,7 @@ class Trial:
             outputs = leaves(function(*args))
         self.given = self.given or [y is not None for y in outputs]
         outputs = [y for y, given in zip(outputs, self.given, strict=True) if given]
-        results = [y.detach() for y in outputs]
+        results = [_masked(y.detach(), mask if self.jumps else None) for y in outputs]
         if inputs:
             used = [y for y in outputs if y.requires_grad]
             douts = [self._output_gradient(y.detach(), mask) for y in used]
@@ -139,8 +141,7 @@ class Trial:
         shape = y.shape[1:]
         if shape not in self.noise:
             self.noise[shape] = torch.randn(shape, generator=self.random, device=y.device)
-        dout = (y + self.noise[shape].to(y.dtype)) * LOSS_SCALE
-        return dout if mask is None else dout * mask.view(*mask.shape, *[1] * (y.ndim - 3))
+        return _masked((y + self.noise[shape].to(y.dtype)) * LOSS_SCALE, mask)
 
     def _by_image(self, exact: bool) -> list[Tensor]:
         """The portable path's results. It takes one image at a time, to need little memory."""
@@ -177,6 +178,10 @@ class Trial:
         measure = _gpu_milliseconds if self.variant.device.type == "cuda" else _host_milliseconds
         call()
         return statistics.median(measure(call) for _ in range(TIMED_CALLS))
+
+
+def _masked(y: Tensor, mask: Tensor | None) -> Tensor:
+    return y if mask is None else y * mask.view(*mask.shape, *[1] * (y.ndim - 3))
 
 
 def _cut(x: Any, index: Any) -> Any:
