@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import operator
+from .attention import scaled
 from .inputs import checked_qkv
 from .precision import no_autocast, wide_dtype
 
@@ -17,7 +18,7 @@ def indexed_attention(
     index: Tensor,
     bias: Tensor | None = None,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
 ) -> Tensor:
     """Each query attends to the keys that it lists, with no gathered copy of them in memory.
 
@@ -29,7 +30,7 @@ def indexed_attention(
             of k. A number outside that map, such as -1, leaves its slot empty, and a query with no
             key gives zeros. A key that is listed twice counts twice.
         bias: Added to the logits. It broadcasts to (B, H, W, heads, K).
-        scale: What multiplies q·k; by default head_dim^-½.
+        scale: As for `sliding_attention`.
     """
     q, k, v = checked_qkv(q, k, v)
     if not (k.shape[1] and k.shape[2]):
@@ -46,9 +47,9 @@ def indexed_attention(
         )
     if bias is not None:
         bias = _for_each_slot(bias, (*q.shape[:4], index.shape[4]), q.device)
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    q, number = scaled(q, scale)
     with no_autocast(q):
-        return listed_attention(q, k, v, index, bias, scale)
+        return listed_attention(q, k, v, index, bias, number)
 
 
 def _for_each_slot(bias: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -65,7 +66,12 @@ def _count(q: Tensor, k: Tensor, v: Tensor, index: Tensor, *_: Any) -> tuple[Ten
     return out, (q.numel() + out.numel()) * index.shape[4]
 
 
-@operator("attention", maps="q k v index bias", count=_count)
+def _sizes(size: tuple[int, int], *_: Any) -> dict[str, tuple[int, int]]:
+    """So that a check's index also has empty slots."""
+    return dict.fromkeys("kv", (size[0] - 1, size[1] - 1))
+
+
+@operator("attention", maps="q k v index bias", count=_count, sizes=_sizes)
 def listed_attention(
     q: Tensor, k: Tensor, v: Tensor, index: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:

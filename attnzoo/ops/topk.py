@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from ..dispatch import operator
+from .attention import scaled
+from .box import Box, Size, Span
 from .inputs import checked_qkv
 from .precision import no_autocast, wide_dtype
+
+NEAR_TIE = 3e-5  # of the largest logit: a gap that float32's rounding is far from closing
 
 
 def topk_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    window_size: int,
+    window_size: Size,
     keys: int,
     bias: Tensor | None = None,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
 ) -> Tensor:
     """`sliding_attention` over only the keys with the largest logits, the bias included.
 
@@ -28,59 +32,67 @@ def topk_attention(
     Args:
         q, k: Each (B, H, W, heads, head_dim).
         v: The same, with any width.
-        window_size: The side of the window from which keys are chosen, an odd number w.
+        window_size: The window from which keys are chosen: an odd number w, or (rows, columns).
         keys: How many a query keeps. It keeps all of a window that has no more than that.
         bias: (heads, 2w-1, 2w-1), added to the logits, and indexed by query minus key.
-        scale: What multiplies q·k; by default head_dim^-½.
+        scale: As for `sliding_attention`.
     """
     check_topk(window_size, keys)
+    box = Box.around(window_size)
     q, k, v = checked_qkv(q, k, v)
     if k.shape != q.shape:
         raise ValueError(f"q and k must have one shape, not {tuple(q.shape)} and {tuple(k.shape)}")
-    table = q.shape[3], 2 * window_size - 1, 2 * window_size - 1
+    table = box.bias_shape(q.shape[3])
     if bias is not None and (bias.shape != table or bias.device != q.device):
         raise ValueError(
             f"bias must be {table} on {q.device}, not {tuple(bias.shape)} on {bias.device}"
         )
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    q, number = scaled(q, scale)
     with no_autocast(q):
-        return pruned_attention(q, k, v, bias, window_size, keys, scale)
+        return pruned_attention(q, k, v, bias, box, keys, number)
 
 
-def check_topk(window_size: int, keys: int) -> None:
+def check_topk(window_size: Size, keys: int) -> None:
     """Raises for arguments that `topk_attention` would refuse."""
-    if not isinstance(window_size, int) or window_size < 1 or window_size % 2 == 0:
-        raise ValueError(f"the window needs a centre, so an odd size, not {window_size!r}")
-    if not isinstance(keys, int) or keys < 1:
+    Box.around(window_size).check()
+    if not isinstance(keys, int) or isinstance(keys, bool) or keys < 1:
         raise ValueError(f"keys must be a whole number above 0, not {keys!r}")
 
 
-def topk_keys(window_size: int, keys: int, height: int, width: int) -> tuple[int, int]:
+def topk_keys(window_size: Size, keys: int, height: int, width: int) -> tuple[int, int]:
     """How many keys a query is compared with, and how many it keeps, as MACs count them."""
-    compared = min(window_size, height) * min(window_size, width)
+    compared = Box.around(window_size).keys_per_query(height, width)
     return compared, min(keys, compared)
 
 
 def _count(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, window: int, keys: int, *_: Any
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, box: Box, keys: int, *_: Any
 ) -> tuple[Tensor, int]:
-    compared, kept = topk_keys(window, keys, q.shape[1], q.shape[2])
+    compared, kept = topk_keys((box.rows.window, box.columns.window), keys, *q.shape[1:3])
     return v.clone(), q.numel() * compared + v.numel() * kept
 
 
-@operator("attention", maps="q k v", count=_count)
+def _clear_choices(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, keys: int, scale: float
+) -> Tensor:
+    """The pixels at which every head's last key kept is well ahead of its first one dropped."""
+    if keys >= q.shape[1] * q.shape[2]:
+        return q.new_ones(q.shape[:3], dtype=torch.bool)
+    clear = []
+    for image in zip(q.double().split(1), k.double().split(1), strict=True):
+        best = _logits(*image, bias, box, scale).topk(keys + 1).values
+        margin = NEAR_TIE * best[..., 0].abs().clamp(min=1)
+        clear.append(~(best[..., -2] - best[..., -1] < margin).any(1))
+    return torch.cat(clear)
+
+
+@operator("attention", maps="q k v", count=_count, smooth=_clear_choices)
 def pruned_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, window: int, keys: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, keys: int, scale: float
 ) -> Tensor:
     """Every query against every key, then masks: quadratic in the pixels, and easy to check."""
-    wide = wide_dtype(q)
-    (rows, row_index), (columns, column_index) = (_pairs(window, n, q) for n in q.shape[1:3])
-    logits = torch.einsum("bijhd,bklhd->bhijkl", q.to(wide), k.to(wide)) * scale
-    if bias is not None:
-        logits = logits + bias.to(wide)[:, row_index[:, None, :, None], column_index[:, None]]
-    logits = logits.masked_fill(~(rows[:, None, :, None] & columns[:, None]), -torch.inf)
-    weights = best_only(logits.flatten(-2), keys).softmax(-1).view_as(logits)
-    return torch.einsum("bhijkl,bklhd->bijhd", weights, v.to(wide)).to(q.dtype)
+    weights = best_only(_logits(q, k, bias, box, scale), keys).softmax(-1)
+    return torch.einsum("bhijn,bnhd->bijhd", weights, v.flatten(1, 2).to(weights.dtype)).to(q.dtype)
 
 
 def best_only(logits: Tensor, keys: int) -> Tensor:
@@ -91,8 +103,18 @@ def best_only(logits: Tensor, keys: int) -> Tensor:
     return logits.masked_fill(logits < cutoff, -torch.inf)
 
 
-def _pairs(window: int, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    key = torch.arange(length, device=like.device)
-    first = (key[:, None] - window // 2).clamp(max=length - window).clamp(min=0)
-    place = (key[:, None] - key + window - 1).clamp(0, 2 * window - 2)
-    return (key >= first) & (key < first + window), place
+def _logits(q: Tensor, k: Tensor, bias: Tensor | None, box: Box, scale: float) -> Tensor:
+    """(B, heads, H, W, H·W), with -inf outside each query's window."""
+    wide = wide_dtype(q)
+    rows, row_index = _pairs(box.rows, q.shape[1], q.device)
+    columns, column_index = _pairs(box.columns, q.shape[2], q.device)
+    logits = torch.einsum("bijhd,bklhd->bhijkl", q.to(wide), k.to(wide)) * scale
+    if bias is not None:
+        logits = logits + bias.to(wide)[:, row_index[:, None, :, None], column_index[:, None]]
+    return logits.masked_fill(~(rows[:, None, :, None] & columns[:, None]), -torch.inf).flatten(-2)
+
+
+def _pairs(span: Span, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    key = torch.arange(length, device=device)
+    seen = span.sees(key[:, None], key, torch.full_like(key, length)[:, None])
+    return seen, span.bias_index(key[:, None], key)

@@ -262,3 +262,26 @@ def add_to(pointer, vector):
 def whole_vectors(count):
     """`count`, rounded up to a multiple of LANES."""
     return (count + LANES - 1) & -LANES
+
+
+@intrinsic
+def lane_max(_, vector):
+    """Where a lane is NaN, the result may be any lane."""
+
+    def emit(context, builder, signature, args):
+        x = args[0]
+        while half := x.type.count // 2:
+            a, b = (shuffle(builder, x, x, list(range(i, i + half))) for i in (0, half))
+            x = builder.select(builder.fcmp_ordered("<", a, b), b, a)
+        return builder.extract_element(x, INT32(0))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def any_lane(_, condition):
+    def emit(context, builder, signature, args):
+        bits = builder.bitcast(args[0], ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(condition), emit

@@ -1,3 +1,3 @@
 """Our kernels for NVIDIA GPUs. None is compiled again for a new image size."""
 
-from . import box, channel, conv, depthwise, linear, norm, packing, pooled, resample
+from . import box, channel, conv, depthwise, indexed, linear, norm, packing, pooled, resample, topk
