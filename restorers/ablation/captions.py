@@ -8,6 +8,7 @@ import pandas as pd
 
 from restorers.ablation.config import AblationConfig
 from restorers.ablation.statistics import CONFIDENCE, metrics_in
+from restorers.data.datasets import readable
 
 Line = dict[Any, Any]  # of results.csv
 
@@ -69,7 +70,7 @@ def notes(
     baseline: str,
 ) -> list[str]:
     seeds, cost = len(study.seeds), results.iloc[-1]
-    data = ", ".join(Path(source).name for source in study.data)
+    data = ", ".join(readable(Path(source).name) for source in study.data)
     *others, last = ["PSNR (dB)", *map(str.upper, metrics_in(runs)[1:])]
     metrics = f"{', '.join(others)} and {last}"
     sets = ", ".join(runs["test_set"].unique())

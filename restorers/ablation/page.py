@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import jinja2
 import pandas as pd
-import yaml
 from matplotlib.figure import Figure
 
 from restorers.ablation import columns, curves, plots
 from restorers.ablation.crops import Comparisons
 from restorers.ablation.results import Ablation
 from restorers.ablation.statistics import CONFIDENCE, seed_gains
+from restorers.configs.parsing import as_yaml
 from restorers.devices import versions
 
 _TEMPLATES = jinja2.Environment(
@@ -54,7 +54,7 @@ def page(ablation: Ablation, logs: pd.DataFrame, comparisons: Comparisons) -> st
         properties=[labels, *columns.diagnostics(ablation), *columns.declared(ablation)],
         figures=figures,
         embedded=_embedded,
-        config=yaml.safe_dump(study.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
+        config=as_yaml(study.model_dump(mode="json")),
         versions=versions(),
     )
 

@@ -1,5 +1,6 @@
 """YAML 1.2 text as plain values, within limits that no honest config comes near."""
 
+import io
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
@@ -58,6 +59,23 @@ def parse_yaml(
         raise ValueError(f"{origin}: {fault}") from fault
     except Exception as fault:  # `!!bool maybe` ends in a KeyError, and `%YAML 1.9` in an assertion
         raise ValueError(f"{origin} is not valid YAML: {fault!r}") from fault
+
+
+def as_yaml(values: Any) -> str:
+    """Text that `parse_yaml` reads as these values."""
+    from ruamel.yaml import YAML, representer
+
+    class Representer(representer.SafeRepresenter):
+        def represent_scalar(self, *arguments: Any, **options: Any) -> Any:
+            node = super().represent_scalar(*arguments, **options)
+            node.style = "'" if _is_switch(node) else node.style
+            return node
+
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.default_flow_style = Representer, False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(values, text)
+    return text.getvalue()
 
 
 class _Typing:

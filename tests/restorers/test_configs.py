@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import restorers
 from restorers.ablation.config import AblationConfig
 from restorers.cli.options import block, rows, settings
-from restorers.configs.parsing import parse_yaml
+from restorers.configs.parsing import as_yaml, parse_yaml
 from restorers.configs.reading import RECIPES, checked, overridden, read_values
 from restorers.data.catalogue import DATASETS
 from restorers.data.datasets import PHOTOS
@@ -202,6 +202,11 @@ def test_no_switches_an_option_off_unless_it_is_quoted(tmp_path):
     assert config.rows["sliding+dsa"]["adaptive"] is False and config.recompute is True
     assert config.rows["mine"]["mode"] == "off"
     assert block("tea:adaptive=off,init=0.1") == {"name": "tea", "adaptive": False, "init": 0.1}
+
+
+def test_a_config_that_is_written_reads_back_the_same():
+    values = {"z": ["off", "No", "1e3", "010", "é\udce9", 1e-5, False, None], "1.10": {"a": 1}}
+    assert repr(parse_yaml(as_yaml(values), "the text")) == repr(values)
 
 
 def test_anchors_and_merges_share_options(tmp_path):

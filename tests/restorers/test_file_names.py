@@ -19,10 +19,11 @@ def latin(tiny, tmp_path):
         ("test/4.png", b"test/caf\xe8.png"),
         ("train/0.png", b"train/no\xebl.png"),
         ("test", b"\xe9t\xe9"),
+        ("train", b"for\xeat"),
     ]:
         (tmp_path / old).rename(tmp_path / os.fsdecode(new))
     (tmp_path / "tiny.yaml").write_text(json.dumps(tiny | {"steps": 1}))
-    return ["--test-data", os.fsdecode(b"\xe9t\xe9")]
+    return ["--data", os.fsdecode(b"for\xeat"), "--test-data", os.fsdecode(b"\xe9t\xe9")]
 
 
 def test_scores_spell_such_names_out(cli, tmp_path, latin):
@@ -34,14 +35,15 @@ def test_scores_spell_such_names_out(cli, tmp_path, latin):
 
 
 def test_an_ablation_reports_them(cli, tmp_path, latin):
+    out = tmp_path / "out"
     quick = ("--seed", 0, "--set", "diagnostics=false", "--set", "latency_size=8")
     with attnzoo.use_backend("portable"):
-        done = cli("ablate", "tiny.yaml", "--attention", "window", "-o", "out", *quick, *latin)
-    assert done.status == 0 and r"\xe9t\xe9" in done.out
-    written = {path.name: path.read_text("utf-8") for path in (tmp_path / "out").glob("[rs]*.*")}
+        done = cli("ablate", "tiny.yaml", "--attention", "window", "-o", out, *quick, *latin)
+    assert done.status == 0 and r"on for\xeat" in done.out and r"\xe9t\xe9" in done.out
+    written = {path.name: path.read_text("utf-8") for path in out.glob("[rs]*.*")}
     assert r"caf\xe9.png" in written["results.html"]
     assert r"{\textbackslash}xe9t" in written["results.tex"]
     assert all(r"\xe9t\xe9" in written[name] for name in ("runs.csv", "sets.csv"))
     assert r"\\xe9t\\xe9" in written["results.md"]
-    record = json.loads((tmp_path / "out/window/seed-0/run.json").read_text("utf-8"))
+    record = json.loads((out / "window/seed-0/run.json").read_text("utf-8"))
     assert record["identity"]["data"][-1].startswith("no\udcebl.png:")  # as 0.2.1 recorded it
