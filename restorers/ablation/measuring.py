@@ -165,7 +165,9 @@ def declarations(net: Any) -> dict[str, str]:
     """What a restorer's blocks say of themselves. A symmetry counts if every layer has it."""
     specs: list[Mapping[str, Any]] = net.config["attention"]
     try:
-        shared = frozenset.intersection(*(declared(layer.attn) for layer in net.layers()))
+        each = [declared(block) for block in net.blocks()]
+        # A host's other layers, such as DAT's gates, declare nothing.
+        shared = frozenset.intersection(*each) if net.layers() else frozenset()
     except ValueError as error:  # to mend the file would be to train the row again
         note(f"No symmetries are listed for {specs[0]['name']}: {error}")
         shared = frozenset()

@@ -114,8 +114,11 @@ def feature_layer(probe: Probe, name: str | None = None) -> str | None:
         raise unknown("layer", name, layers)
     convolutions = [key for key, x in layers.items() if isinstance(x, _CONVOLUTIONS)]
     # An upsampler with no convolution may only enlarge the image, for a skip connection.
-    learned = {key.partition(".")[0] for key in convolutions}
-    named = [key for key in UPSAMPLERS if key in learned] if name is None else [name]
+    upsamplers = [f"{root}{key}" for root in ("", "model.") for key in UPSAMPLERS]
+    learned = [
+        key for key in upsamplers if any(f"{x}.".startswith(f"{key}.") for x in convolutions)
+    ]
+    named = learned if name is None else [name]
     ran: list[str] = []
     with ExitStack() as hooks:
         for key in named + (convolutions if name is None else []):

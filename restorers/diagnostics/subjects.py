@@ -57,7 +57,7 @@ def open_subject(model: nn.Module | Source, blocks: Names = None, **options: Any
     if isinstance(net, attnzoo.Attention):
         with seeded(0):
             return Subject(BlockOnImages(net, net.dim), "block")
-    ours = isinstance(net, Restorer) and net.built_with
+    ours = isinstance(net, Restorer) and "preset" in net.config
     return Subject(net, kind, (lambda seed: build(**net.config)) if ours else None)
 
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,8 @@ class Cost:
 
 def restorer_cost(model: ModelDescriptor, size: tuple[int, int], device: torch.device) -> Cost:
     """Of one image. This moves the module to the device and optimises it, in place."""
-    return _cost(model.net, (1, model.in_channels or 3, *size), size, device)
+    cost = _cost(model.net, (1, model.in_channels or 3, *size), size, device)
+    return cost if torch.bfloat16 in model.half_precision else replace(cost, dtype="float32")
 
 
 def block_cost(block: nn.Module, dim: int, size: tuple[int, int], device: torch.device) -> Cost:

@@ -38,7 +38,7 @@ def profile(
         size: The input's side, or its height and width.
         backend: One from `attnzoo.backend_status`. By default the fastest.
         blocks, device: As for `load` and `train`.
-        **options: The block's or preset's. A block's `dim` is 180 unless given.
+        **options: The block's, preset's or file's. A block's `dim` is 180 unless given.
     """
     size = (size, size) if isinstance(size, int) else size
     if min(size) < 1:
@@ -69,7 +69,5 @@ def _cost(
             if dim is None:
                 raise ValueError(f"pass dim= to say how wide the {type(model).__name__} block is")
             return block_cost(model, dim, size, device)
-    opened = open_model(model, options.pop("scale", None), blocks, default_scale=1)
-    if options:
-        raise ValueError(f"a model that is already built takes no options: {', '.join(options)}")
+    opened = open_model(model, options.pop("scale", None), blocks, default_scale=1, **options)
     return restorer_cost(opened, size, device)

@@ -16,6 +16,7 @@ from restorers.data.images import read_image
 from restorers.models import spandrel_model
 from restorers.models.checkpoint import check_format, read_header
 from restorers.models.opening import open_model
+from restorers.training.recomputing import recompute_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid")
 
@@ -94,7 +95,11 @@ def test_every_command_takes_the_file_with_options_after_its_name(cli, file_of, 
     scores = json.loads(cli("eval", model, "--data", tiny["test_data"], "--json").out)
     psnr = restorers.evaluate(theirs, tiny["test_data"], scale=2).psnr
     assert scores["psnr"] == pytest.approx(psnr, abs=1e-3)
-    assert restorers.profile(model, size=8).macs == attnzoo.macs(theirs, torch.ones(1, 3, 8, 8))
+    (cost,) = json.loads(cli("profile", model, "--size", 8, "--json").out)
+    assert cost["macs"] == attnzoo.macs(theirs, torch.ones(1, 3, 8, 8))
+    found = cli("diagnose", model, "--size", 24, "--patches", 8, "--patch-size", 8, "--json")
+    assert all(json.loads(found.out)[key] > 0 for key in ("ntk", "srga", "flip_error"))
+    assert "the layer 'model.upsampler'" in found.out
     tuned = restorers.train(tiny | {"model": {}, "steps": 1}, "runs", init=model).net
     assert (tuned.model.img_range, tuned.settings["mean"]) == (2, [0.5])
 
@@ -169,6 +174,42 @@ def test_a_hat_is_fine_tuned_with_tea_and_then_restores(cli, file_of, tiny, tmp_
     assert cli("restore", "test/3.png", "-o", "big.png", "--model", "out/hat").status == 0
     assert read_image(tmp_path / "big.png").shape == (96, 112, 3)
     assert {block["name"] for block in restorers.load("out").config["attention"]} == {"tea"}
+
+
+def test_an_ablation_compares_a_hosts_own_attention_with_another(
+    file_of, tiny, tmp_path, brief_timing
+):
+    study = tiny | {"model": {}, "steps": 1, "rows": ["window", "sliding"], "seeds": [0]}
+    study |= {"init": file_of("HAT"), "latency_size": 8, "diagnostics": False}
+    restorers.ablate(study, tmp_path / "runs")
+    assert "sliding" in (tmp_path / "runs/results.md").read_text("utf-8")
+    assert restorers.export(tmp_path / "runs/window", tmp_path / "back.pth").architecture == "HAT"
+    with pytest.raises(ValueError, match="found no attention"):
+        restorers.ablate(study | {"init": file_of("Compact")}, tmp_path / "others")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("HAT", {"depths": [1, 1], "num_heads": [2, 2]}), ("ESRGAN", {"num_blocks": 3})],
+)
+def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradients(name, options, file_of):
+    plain = restorers.load(file_of(original(name, **options))).train()
+    recomputed, image = copy.deepcopy(plain), torch.rand(2, 3, 16, 16)
+    recompute_layers(recomputed)
+    kept, gradients = [], []
+
+    def keep(x):
+        kept[-1] += x.numel()
+        return x
+
+    for net in (plain, recomputed):
+        kept.append(0)
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            loss = net(image).square().mean()
+        gradients.append(torch.autograd.grad(loss, list(net.parameters())))
+    assert kept[1] < kept[0] / 2
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize(("name", "file"), [("SwinIR", "back.pth"), ("DAT", "back.safetensors")])
