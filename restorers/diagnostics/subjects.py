@@ -12,6 +12,7 @@ from attnzoo.testing import perturb
 from restorers.configs.fields import Names, Source
 from restorers.diagnostics.ntk import Fresh
 from restorers.models import Restorer, build
+from restorers.models.limits import within_limits
 from restorers.models.opening import Kind, kind_of, open_model
 from restorers.user_blocks import options_with_blocks_loaded, with_blocks_loaded
 
@@ -63,7 +64,7 @@ def open_subject(model: nn.Module | Source, blocks: Names = None, **options: Any
 
 def _block(name: str, /, dim: int = BLOCK_DIM, **options: Any) -> Subject:
     with seeded(0):
-        block = attnzoo.build(name, dim, **options)
+        block = within_limits(lambda: attnzoo.build(name, dim, **options))
     # Seeded anew, so that all blocks see the same features.
     with seeded(1):
         net = BlockOnImages(block, dim)

@@ -12,6 +12,7 @@ from restorers.configs.fields import Names, Source
 from restorers.devices import Device, pick_device
 from restorers.evaluation.cost import Cost, block_cost, restorer_cost
 from restorers.models import build
+from restorers.models.limits import within_limits
 from restorers.models.opening import kind_of, open_model
 from restorers.user_blocks import (
     failure_in_user_code,
@@ -58,7 +59,8 @@ def _cost(
     kind = kind_of(model)
     if kind == "block":
         dim = options.pop("dim", BLOCK_DIM)
-        block = attnzoo.build(with_blocks_loaded(model), dim, **options)
+        name = with_blocks_loaded(model)
+        block = within_limits(lambda: attnzoo.build(name, dim, **options))
         return block_cost(block, dim, size, device)
     if kind == "preset":
         model, options = build(model, **options_with_blocks_loaded(options)), {}

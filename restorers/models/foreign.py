@@ -19,7 +19,7 @@ from restorers.terminal import note
 
 # What trainers state and no weight reveals. Their other arguments may differ from spandrel's.
 _HIDDEN = (
-    *("img_range", "mean", "rgb_mean", "rgb_range", "conv_scale", "res_scale", "qk_scale"),
+    *("img_range", "mean", "rgb_range", "conv_scale", "res_scale", "qk_scale"),
     *("num_head", "window_size", "category_size"),
 )
 _FAR = 0.02  # of an output from its input, on average; sound models come within 0.003
@@ -29,6 +29,7 @@ _SIDE = 32
 def load_foreign(file: Path, options: Mapping[str, Any]) -> Restorer:
     """SwinIR and Restormer become our presets, whose every layer is fused."""
     states, stated = read_weights(file)
+    stated.setdefault("mean", stated.get("rgb_mean"))
     stated = {key: stated[key] for key in _HIDDEN if stated.get(key) is not None}
     with loading(file):
         net = _as_preset(states, stated, options) or _by_spandrel(states, stated, options)

@@ -1,7 +1,6 @@
 """How large a model may be. One that is larger is refused before its weights are allocated."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,11 +38,7 @@ def within_limits(
         same_size: What to try in its place.
     """
     try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            warnings.catch_warnings(action="ignore"),
-            _Budget(stored, trial=True),
-        ):
+        with torch.random.fork_rng(devices=[]), _Budget(stored, trial=True):
             (same_size or build)()
     except TooLarge:
         raise

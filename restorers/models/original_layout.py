@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ _TRAINING_SIDE = 64  # a SwinIR keeps masks for one size, and BasicSR's configs 
 
 Layout = tuple[State, dict[str, Any]]
 """The weights, and the settings of the authors' class."""
+Attempt = tuple[nn.Module, dict[str, Any]]
+"""A model from those weights, and the settings that it had to be told."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,7 @@ def export_weights(
     try:
         with torch.random.fork_rng(devices=[]):
             state, settings = _LAYOUTS[type(net)](net)
-            again, hidden = _opened_again(architecture, state, settings)
-        difference = (_image(again) - wanted).abs().max().item()
-        if not difference <= TOLERANCE * max(1, wanted.abs().max().item()):
-            raise ValueError(f"as one, its image differs by {difference:.1e}")
+            difference, hidden = _checked(wanted, _opened_again(architecture, state, settings))
     except Exception as error:
         raise ValueError(
             f"this model can't be written as a {architecture}: {one_line(error).rstrip('.')}. "
@@ -98,19 +97,27 @@ def _image(net: Any) -> Tensor:
         return net(image + 0.1 * torch.rand(image.shape))
 
 
-def _opened_again(
-    architecture: str, state: State, settings: dict[str, Any]
-) -> tuple[nn.Module, dict[str, Any]]:
-    """With its `settings`, and those of them that spandrel would not have guessed."""
+def _checked(wanted: Tensor, attempts: Iterable[Attempt]) -> tuple[float, dict[str, Any]]:
+    for net, told in attempts:
+        difference = (_image(net.eval()) - wanted).abs().max().item()
+        if difference <= TOLERANCE * max(1, wanted.abs().max().item()):
+            return difference, told
+    raise ValueError(f"as one, its image differs by {difference:.1e}")
+
+
+def _opened_again(architecture: str, state: State, settings: dict[str, Any]) -> Iterator[Attempt]:
+    """As spandrel opens it, and then with the `settings` that it would not have guessed."""
     kind = spandrel_model.architecture_of(state)
     if kind is None and (converted := official.convert(state)):  # Restormer's package is optional
-        return with_weights(*converted, {}).eval(), {}
+        yield with_weights(*converted, {}), {}
+        return
     if kind is None or kind.id != architecture:
         raise ValueError("spandrel would not recognise it")
     described = spandrel_model.describe(kind, state)
     net = SpandrelModel(described, described.model)
     hidden = {key: value for key, value in settings.items() if net.settings[key] != value}
-    return spandrel_model.with_settings(net, described, hidden).eval(), hidden
+    yield net, {}
+    yield spandrel_model.with_settings(net, described, hidden), hidden
 
 
 def _serialised(state: State, settings: dict[str, Any], path: Path) -> bytes:

@@ -95,6 +95,7 @@ class SpandrelModel(Restorer):
         settings = _plain(self.model.hyperparameters)
         mean = vars(self.model).get("mean")
         if isinstance(mean, Tensor):
+            settings.pop("rgb_mean", None)
             settings["mean"] = mean_as_list(mean)
         return settings
 
@@ -135,7 +136,7 @@ def _registry() -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """These classes use much that torch has deprecated, which no user can mend."""
+    """No user can mend what these classes warn of, such as their deprecated calls."""
     with warnings.catch_warnings(action="ignore"):
         yield
 
@@ -198,7 +199,8 @@ def with_settings(net: SpandrelModel, described: Any, settings: Mapping[str, Any
     mean = changed.pop("mean", None)
     if changed:
         model = _construct(type(net.model), net.model.hyperparameters | changed)
-        model.load_state_dict(net.model.state_dict())
+        with quiet():
+            model.load_state_dict(net.model.state_dict())
         net = SpandrelModel(described, model)
     if mean is not None:
         numbers = all(isinstance(x, int | float) for x in listed(mean))

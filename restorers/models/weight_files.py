@@ -48,12 +48,13 @@ def read_weights(file: Path) -> tuple[list[State], dict[str, Any]]:
         with open_safetensors(file) as content:
             stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
             beside = {key: _parsed(text) for key, text in (content.metadata() or {}).items()}
+        stated = beside.get(SETTINGS_KEY, beside)
     else:
-        stored = beside = _unpickled(file)
-    if not isinstance(stored, Mapping):
-        raise ValueError(f"{file} holds a {type(stored).__name__}, not named weights")
-    nested = beside.get(SETTINGS_KEY)
-    return list(_states(stored)), dict(nested if isinstance(nested, Mapping) else beside)
+        stored = _unpickled(file)
+        if not isinstance(stored, Mapping):
+            raise ValueError(f"{file} holds a {type(stored).__name__}, not named weights")
+        stated = stored.get(SETTINGS_KEY)
+    return list(_states(stored)), dict(stated) if isinstance(stated, Mapping) else {}
 
 
 def _parsed(text: str) -> Any:

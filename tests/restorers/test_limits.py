@@ -77,8 +77,13 @@ def test_a_model_too_large_is_refused_within_two_gigabytes(tmp_path):
 
 
 def test_the_command_line_has_the_same_limit(cli, tiny):
-    result = cli("train", "--data", tiny["data"], "--set", "model.dim=8000")
-    assert result.status == 1 and "limit of 1,000,000,000 weights" in result.err
+    for command in (
+        ("train", "--data", tiny["data"], "--set", "model.dim=8000"),
+        ("profile", "window", "--dim", 10**6),
+        ("diagnose", "window", "--set", "dim=1000000"),
+    ):
+        result = cli(*command)
+        assert result.status == 1 and "limit of 1,000,000,000 weights" in result.err
 
 
 def test_many_small_tensors_are_refused(monkeypatch):

@@ -117,6 +117,8 @@ def test_settings_come_from_the_caller_then_the_file_then_the_published_models(f
     ]:
         with pytest.raises(ValueError, match=message):
             restorers.load(file, **options)
+    theirs = original("SPAN", rgb_mean=(0.5, 0.4, 0.3))
+    assert_same_image(restorers.load(file_of(theirs, metadata=theirs.hyperparameters)), theirs)
     theirs = original("Swin2SR")  # spandrel would take its window of 7 for a JPEG model's
     assert_same_image(restorers.load(file_of(theirs)), theirs)
 
@@ -290,6 +292,11 @@ def test_settings_that_spandrel_cannot_know_are_stated_and_pointed_out(name, tmp
     assert restorers.export(net, tmp_path / name).settings == {"img_range": 2, "mean": [0.5] * 3}
     assert "will give another image" in capsys.readouterr().err
     assert_same_image(restorers.load(tmp_path / name), net)
+
+
+def test_a_setting_of_training_alone_is_not_pointed_out(file_of, tmp_path):
+    net = restorers.load(file_of("HAT"), drop_path_rate=0)
+    assert restorers.export(net, tmp_path / "back.pth").settings == {}
 
 
 def test_a_model_that_is_no_longer_that_architecture_says_why(tmp_path):
