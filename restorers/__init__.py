@@ -37,12 +37,15 @@ _MODULES = {
 __all__ = [*_MODULES, "export"]
 
 
-def export(model: Any, path: str | PathLike[str], **options: Any) -> Any:
+def export(
+    model: Any, path: str | PathLike[str], *, size: tuple[int, int] | None = None, **options: Any
+) -> Any:
     """Write a model for other programs, in the format that the file's name asks for.
 
     Args:
         model: A restorer, or anything that `load` opens.
         path: .pth or .safetensors for the weights in their original layout, or .onnx.
+        size: For ONNX, the (height, width) of the one image that it takes. By default any.
         **options: `overwrite`, whether to replace an earlier file; `blocks`, as for `load`.
     """
     suffix = Path(path).suffix.lower()
@@ -53,7 +56,9 @@ def export(model: Any, path: str | PathLike[str], **options: Any) -> Any:
     if suffix == ".onnx":
         from restorers.exporting.exporter import export as export_onnx
 
-        return export_onnx(model, path, **options)
+        return export_onnx(model, path, size=size, **options)
+    if size is not None:
+        raise ValueError(f"a size is only for .onnx: weights in a {suffix} file take any")
     from restorers.models.original_layout import export_weights
 
     return export_weights(model, path, **options)

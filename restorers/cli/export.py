@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import restorers
 from restorers.cli import options
+from restorers.cli.profile import height_and_width
 
 
 def export(
@@ -21,6 +22,10 @@ def export(
             help="The .pth, .safetensors or .onnx to write.",
         ),
     ],
+    size: Annotated[
+        str | None,
+        Option(metavar="HxW", help="ONNX for one image of this size, as TensorRT prefers."),
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file.")] = False,
     blocks: options.Blocks = None,
     as_json: options.Json = False,
@@ -32,7 +37,8 @@ def export(
     """
     from restorers.terminal import print_json, print_table
 
-    exported = restorers.export(model, output, overwrite=overwrite, blocks=blocks)
+    shape = None if size is None else height_and_width(size)
+    exported = restorers.export(model, output, size=shape, overwrite=overwrite, blocks=blocks)
     record = asdict(exported)
     if as_json:
         print_json(record)

@@ -36,13 +36,10 @@ def profile(
     """
     from restorers.terminal import print_json, print_table, short_count, track
 
-    sides = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", size.strip().lower())
-    if sides is None:
-        raise ValueError(f"write --size as 64 or as 48x64, not {size!r}")
     shared = options.settings(
         assignments, dim=dim, scale=scale, attention=attention and options.block(attention)
     )
-    shape, costs = (int(sides[1]), int(sides[2] or sides[1])), []
+    shape, costs = height_and_width(size), []
     for name in track(names, "measuring"):
         own = shared | options.block(name)
         if "model" in own:
@@ -67,3 +64,10 @@ def profile(
         for cost in costs
     ]
     print_table(rows, left=("name", *conditions))
+
+
+def height_and_width(size: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", size.strip().lower())
+    if sides is None:
+        raise ValueError(f"write --size as 64 or as 48x64, not {size!r}")
+    return int(sides[1]), int(sides[2] or sides[1])

@@ -19,7 +19,7 @@ from restorers.files import write_atomically
 from restorers.models import Restorer
 from restorers.models.assembling import loading, one_line, with_weights
 from restorers.models.foreign import load_foreign
-from restorers.models.spandrel_model import SPANDREL
+from restorers.models.spandrel_model import SPANDREL, SpandrelModel
 from restorers.models.weight_files import is_safetensors, open_safetensors, packed, without_pruning
 from restorers.shipped import MODELS
 from restorers.terminal import note
@@ -114,6 +114,8 @@ def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
     net = (
         _load_ours(file, listed(blocks), options) if _is_ours(file) else load_foreign(file, options)
     )
+    if isinstance(net, SpandrelModel):
+        attnzoo.accelerate(net.model)
     return net.eval()
 
 

@@ -40,6 +40,13 @@ def original(name, **options):
     return perturb(network(**SIZES[name] | options), 0.3).eval()
 
 
+@pytest.fixture(autouse=True)
+def _no_compiling():
+    """The hosts' own tests run the kernels."""
+    with attnzoo.use_backend("portable"):
+        yield
+
+
 @pytest.fixture
 def file_of(tmp_path):
     def save(net, **beside):
@@ -135,6 +142,24 @@ def test_an_output_far_from_its_input_is_pointed_out(file_of, capsys):
     assert "far from its input, by 0.50" in said and "theirs.pth:img_range=" in said
 
 
+def test_an_opened_model_runs_on_our_operators_from_either_file(file_of, tmp_path):
+    theirs = file_of("HAT")
+    restorers.save(restorers.load(theirs), tmp_path / "ours.safetensors")
+    for file in (theirs, tmp_path / "ours.safetensors"):
+        net = restorers.load(file)
+        with attnzoo.record_backends() as backends:
+            net(torch.rand(1, 3, 16, 16))
+        assert backends
+
+
+def test_a_fixed_size_is_for_onnx(cli, file_of, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    file = file_of("Compact")
+    assert "only for .onnx" in cli("export", file, "-o", "m.pth", "--size", 8).err
+    assert cli("export", file, "-o", "m.onnx", "--size", "8x12").status == 0
+    assert runtime.InferenceSession(tmp_path / "m.onnx").get_inputs()[0].shape == [1, 3, 8, 12]
+
+
 def test_a_model_without_bfloat16_stays_in_float32(file_of):
     net, image = restorers.load(file_of("Compact")), torch.rand(1, 3, 8, 8)
     wanted = net(image)
@@ -192,7 +217,7 @@ def test_an_ablation_compares_a_hosts_own_attention_with_another(
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("HAT", {"depths": [1, 1], "num_heads": [2, 2]}), ("ESRGAN", {"num_blocks": 3})],
+    [("HAT", {"depths": [4, 4], "num_heads": [2, 2]}), ("ESRGAN", {"num_blocks": 3})],
 )
 def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradients(name, options, file_of):
     plain = restorers.load(file_of(original(name, **options))).train()
