@@ -20,6 +20,7 @@ from .permuted import PermutedAttention
 from .anchored import AnchoredAttention
 from .grid import GridAttention
 from .category import CategoryAttention
+from .topk import TopKAttention
 from .linear import LinearAttention
 from .none import NoAttention
 from .conv import ConvMixer
@@ -48,5 +49,6 @@ __all__ = [
     "RectangleAttention",
     "SlidingAttention",
     "TEAttention",
+    "TopKAttention",
     "WindowAttention",
 ]

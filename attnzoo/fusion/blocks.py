@@ -34,6 +34,7 @@ _PADS_HEADS = (
     blocks.AnchoredAttention,
     blocks.GridAttention,
     blocks.CategoryAttention,
+    blocks.TopKAttention,
 )
 _WINDOWS, _RUNS = blocks.WindowAttention.attend, blocks.CategoryAttention.attend
 

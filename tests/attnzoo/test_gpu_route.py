@@ -41,6 +41,7 @@ CASES = [
     ("anchored", {"window_size": (2, 4), "anchor_stride": 2}),
     ("grid", {"window_size": 2}),
     ("category", {"category_size": 16, "num_tokens": 3, "reduced_dim": 4}),
+    ("topk", SMALL | {"top_k": 4}),
     ("linear", {}),
     ("none", {}),
     ("conv", {"kernel_size": 3}),
