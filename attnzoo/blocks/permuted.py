@@ -6,7 +6,7 @@ from ..dispatch.fusable import fusable
 from ..ops import window_attention
 from ..ops.box import Box
 from ..registry import register
-from .base import positive, whole
+from .base import positive, switch
 from .bias import relative_bias
 from .heads import MultiHead, QKVOptions
 from .order import padded, round_up
@@ -25,7 +25,9 @@ class PermutedAttention(MultiHead):
 
     Args:
         dim, num_heads, **options: As for `QKVAttention`.
-        window_size, shift, rel_pos_bias, layer_index: As for `WindowAttention`. Sizes are even.
+        window_size: The window's side, an even number.
+        shifted: Whether windows start half a window in. By default, if `layer_index` is odd.
+        rel_pos_bias, layer_index: As for `WindowAttention`.
     """
 
     def __init__(
@@ -34,17 +36,17 @@ class PermutedAttention(MultiHead):
         *,
         num_heads: int | None = None,
         window_size: int = 16,
-        shift: int | None = None,
+        shifted: bool | None = None,
         rel_pos_bias: bool | str = True,
         layer_index: int = 0,
         **options: Unpack[QKVOptions],
     ) -> None:
         super().__init__(dim, num_heads=num_heads, **options)
         self.window_size = self.multiple = positive("window_size", window_size)
-        self.shift = layer_index % 2 * (window_size // 4 * 2) if shift is None else shift
-        for name, size in (("window_size", window_size), ("shift", self.shift)):
-            if whole(name, size) % 2:
-                raise ValueError(f"a key joins 2×2 pixels, so {name} must be even, not {size}")
+        if window_size % 2:
+            raise ValueError(f"a key is 2×2 pixels, so window_size must be even, not {window_size}")
+        self.shifted = switch("shifted", layer_index % 2 == 1 if shifted is None else shifted)
+        self.shift = window_size // 4 * 2 * self.shifted
         Box.fixed(window_size, self.shift).check()
         self.rel_pos_bias, self.layer_index = rel_pos_bias, layer_index
         bias = self.qkv_options["qkv_bias"]

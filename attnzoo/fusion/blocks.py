@@ -130,7 +130,7 @@ def _category(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | No
     if (among := _with_proj_drop(_qkv_attention)(block, ranked, norm=norm)) is None:
         return None
     weights = entries.pad(logits.softmax(-1).to(queries.dtype))
-    values = Linear(dictionary.value(dictionary.tokens).T, None)
+    values = Linear(dictionary.value(dictionary.tokens).T.contiguous(), None)
     return operators.linear_add(weights, entries, False, values, order.undo(among))
 
 

@@ -16,7 +16,7 @@ VARIANTS = [
     ("adaptive", {"window_size": 3, "offset_kernel": 5, "dim": 3, "num_heads": 3}),
     ("tea", {"adaptive": False, "grid": 3, "dim": 60}),
     ("rectangle", {"window_size": [3, 5], "layer_index": 3, "dim": 15, "num_heads": 3}),
-    ("permuted", {"window_size": 6, "shift": 2, "dim": 7, "num_heads": 1}),
+    ("permuted", {"window_size": 6, "shifted": True, "dim": 7, "num_heads": 1}),
     ("anchored", {"window_size": (3, 9), "anchor_stride": 3, "layer_index": 3, "dim": 9}),
     ("grid", {"window_size": 3, "dilation": 2, "dim": 6}),
     ("conv", {"kernel_size": 5, "dim": 7}),

@@ -77,7 +77,7 @@ def test_permuted_is_srformers_psa(shift):
     srformer, x = arch("SRFormer.SRFormer", "spandrel_extra_arches"), torch.randn(2, 16, 24, 24)
     theirs = perturb(srformer.PSA_Block(24, (16, 24), 3, window_size=8, shift_size=shift))
     theirs.norm1, theirs.mlp.forward = torch.nn.Identity(), lambda x, _: torch.zeros_like(x)
-    block = attnzoo.build("srformer", 24, num_heads=3, window_size=8, shift=shift)
+    block = attnzoo.build("srformer", 24, num_heads=3, window_size=8, shifted=shift > 0)
     for name in ("q", "kv", "proj"):
         copy(getattr(block, name), getattr(theirs.attn, name))
     block.coarse_bias.copy_(as_table(theirs.attn.relative_position_bias_table))

@@ -71,7 +71,7 @@ def test_the_promised_defaults():
         ("overlapping", {"halo": -1}, "halo must be a whole number from 0 on, not -1"),
         ("rectangle", {"window_size": (4, 8, 2)}, r"one number or \(rows, columns\)"),
         ("permuted", {"window_size": 7}, "window_size must be even, not 7"),
-        ("permuted", {"shift": 3}, "shift must be even, not 3"),
+        ("topk", {"top_k": 0}, "top_k must be a whole number above 0"),
         ("anchored", {"anchor_stride": 3}, r"must be a multiple of anchor_stride \(3\)"),
         ("grid", {"dilation": 0}, "dilation must be a whole number above 0"),
         ("category", {"category_size": 0.5}, "category_size must be a whole number"),

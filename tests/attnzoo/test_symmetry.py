@@ -47,6 +47,7 @@ OPTIONS = [
     ("global", {"position": "none"}),
     ("window", {"rel_pos_bias": False}),
     ("sliding", {"rel_pos_bias": False, "window_size": 3, "dilation": 2}),
+    ("topk", {"rel_pos_bias": False, "window_size": 5, "top_k": 7}),
     ("adaptive", {"rel_pos_bias": False}),
     ("group", {"group": "c4", "window_size": 3}),
     ("group", {"encoding": "gsa", "window_size": 3}),
