@@ -4,6 +4,7 @@ import torch
 import attnzoo
 import restorers
 from attnzoo.testing import perturb
+from tests.restorers.runs import call_before_step, crash, same_weights
 
 SWINIR = {"dim": 8, "depths": [2, 1], "num_heads": 2, "scale": 1}
 UNET = {"dim": 8, "depths": [1, 1], "num_heads": [1, 2], "refinement_depth": 2}
@@ -41,6 +42,16 @@ def test_a_layer_drops_as_timms_drop_path_does(backend):
         return y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
 
     torch.testing.assert_close(results(layer), results(theirs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_that_drops_resumes_exactly(tiny, tmp_path, monkeypatch):
+    attention = [{"name": "category", "proj_drop": 0.2}, "rectangle"]
+    config = tiny | {"model": tiny["model"] | {"drop_path": 0.5, "attention": attention}}
+    whole = restorers.train(config, tmp_path / "whole", device="cpu")
+    call_before_step(3, crash, monkeypatch.setattr)
+    with pytest.raises(RuntimeError, match="power cut"):
+        restorers.train(config, tmp_path / "out", device="cpu", checkpoint_minutes=1e-9)
+    assert same_weights(restorers.train(config, tmp_path / "out", device="cpu").net, whole.net)
 
 
 def test_bad_options_are_named():
