@@ -42,7 +42,7 @@ class TopKAttention(QKVAttention):
         **options: Unpack[QKVOptions],
     ) -> None:
         super().__init__(dim, num_heads=num_heads, **options)
-        check_topk(window_size, positive("top_k", top_k))
+        check_topk(positive("window_size", window_size), positive("top_k", top_k))
         self.window_size, self.top_k, self.rel_pos_bias = window_size, top_k, rel_pos_bias
         self.bias = relative_bias(rel_pos_bias, self.num_heads, window_size)
 

@@ -18,6 +18,7 @@ def list_all(as_json: options.Json = False) -> None:
             "summary": block.summary,
             "aliases": list(block.aliases),
             "paper": block.paper,
+            "departures": block.departures,
             "complexity": block.complexity,
             "symmetries": sorted(block.symmetries),
             "options": {k: v for k, v in block.options.items() if v is not inspect.Parameter.empty},

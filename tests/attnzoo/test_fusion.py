@@ -12,7 +12,7 @@ from attnzoo.dispatch.fusable import FUSIONS
 from attnzoo.dispatch.registry import OPERATORS
 from attnzoo.testing import perturb
 
-NO_OPERATOR = ("none", "conv", "linear")
+NO_OPERATOR = ("none", "conv")
 
 
 def operators_of(call):
@@ -70,12 +70,11 @@ def test_a_wrapped_projection_is_called_and_attention_keeps_its_kernel(name):
     block, x = perturb(attnzoo.build(name, 8)), torch.randn(1, 5, 6, 8)
     doubled = copy.deepcopy(block)
     doubled.proj.load_state_dict({key: 2 * each for key, each in block.proj.state_dict().items()})
-    with attnzoo.record_backends() as usual:
-        wanted = doubled(x)
+    wanted = doubled(x)
     block.proj.__class__ = Adapted
     with attnzoo.record_backends() as used:
         torch.testing.assert_close(block(x), wanted)
-    assert used == usual and (used == {"cpu"} or name in (*NO_OPERATOR, "topk"))
+    assert used == (set() if name in NO_OPERATOR else {"cpu"})
 
 
 @pytest.mark.parametrize("name", attnzoo.names())

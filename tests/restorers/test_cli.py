@@ -62,6 +62,7 @@ def test_eval_bicubic_on_set5(cli, public_data):
 def test_list_and_doctor(cli):
     listed = strict_json(cli("list", "--json").out)
     assert [block["name"] for block in listed["blocks"]] == attnzoo.names()
+    assert attnzoo.info("hat").departures in [x["departures"] or None for x in listed["blocks"]]
     assert all(word in cli("list").out for word in ("skvsa", "swinir-light", "quick-ablation"))
     backends = strict_json(cli("doctor", "--device", "cpu", "--json").out)["backends"]
     assert backends["portable"] == {"runs": True, "reason": None, "failed_kernels": []}
