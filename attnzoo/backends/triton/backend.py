@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,12 @@ if torch.cuda.is_available() and not INTERPRETING:
     # Triton builds its driver with a C compiler. Without one this import fails, and dispatch then
     # passes the whole backend over.
     _ = triton.runtime.driver.active
+
+if INTERPRETING:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # It would spend half its time on overflow checks, whose results it never reads.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 class Hardware(NamedTuple):
