@@ -22,6 +22,7 @@ from attnzoo.fusion.padding import Padding
 from attnzoo.ops.attention import box_attention
 from attnzoo.ops.box import Box
 from attnzoo.ops.channel import channel_attention
+from attnzoo.ops.norm import unit_heads
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
 
 backend = pytest.importorskip("attnzoo.backends.triton.backend")
@@ -90,6 +91,19 @@ def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype,
     assert_agrees(
         box_attention, lambda f, x, bias: f(*x.unbind(3), bias, box, scale, True), inputs, dtype
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("size", "learned"), [(30, True), (10, False), (128, True)])
+def test_unit_heads(size, learned, dtype, randn):
+    inputs = [randn(2, 5, 7, 3, 2, size, dtype=dtype), *[randn(2)] * learned]
+    assert_agrees(unit_heads, lambda f, x, gain=None: f(x[:, :, :, 1], gain), inputs, dtype)
+
+
+def test_heads_shorter_than_epsilon_are_divided_by_it(randn):
+    x = randn(1, 1, 2, 2, 5) * 1e-13
+    x[:, :, 0] = 0
+    assert_agrees(unit_heads, lambda f, *x: f(*x), [x, randn(2)], torch.float32)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
