@@ -16,6 +16,7 @@ import torch
 import attnzoo
 import restorers
 from attnzoo.backends.triton.backend import TRITON
+from attnzoo.ops import normalize_heads, window_attention
 from attnzoo.ops.box import Box
 from restorers.configs.reading import read_values
 from restorers.models import PRESETS
@@ -116,14 +117,44 @@ def heads():
     }
 
 
-SUBJECTS = {each.__name__: each for each in (presets, recipes, heads, sizes)}
+def windows():
+    """Training with the field's other windows, on normalised q, in bfloat16."""
+    stripes = {"window_size": (64, 128), "window_bias": True}
+    calls = {
+        "halo": ((1, 1), {"window_size": 16, "halo": 4, "zero_pad": True}),
+        "8×32": ((1, 1), {"window_size": (8, 32), "shift": (4, 16), "zero_pad": True}),
+        "4×16 with a halo": ((1, 1), {"window_size": (4, 16), "halo": 2}),
+        "16×4 with a halo": ((1, 1), {"window_size": (16, 4), "halo": 2}),
+        "coarse keys": ((2, 1), {"window_size": 24, "shift": 12}),
+        "anchors ask": ((1, 4), stripes),
+        "anchors answer": ((4, 1), stripes),
+    }
+
+    def work(size, sides, options):
+        q, k, v = (torch.zeros(1, n, n, 1, size, dtype=torch.bfloat16) for n in (*sides, sides[1]))
+        box = Box.fixed(options["window_size"], halo=options.get("halo", 0))
+        y, x = box = box.between(q.shape[1:3], k.shape[1:3])
+        pairs = (1, y.queries * x.queries, y.keys * x.keys)
+        name, shape = (
+            ("window_bias", pairs) if "window_bias" in options else ("bias", box.bias_shape(1))
+        )
+        q = normalize_heads(q, torch.ones(1, requires_grad=True))
+        window_attention(q, k, v, **options | {name: torch.zeros(shape)}).sum().backward()
+
+    return {
+        f"{name}, heads of {size}": partial(work, size, *call)
+        for (name, call), size in itertools.product(calls.items(), (10, 30, 45))
+    }
+
+
+SUBJECTS = {each.__name__: each for each in (presets, recipes, heads, sizes, windows)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", nargs="+", type=int, choices=GPUS, default=GPUS)
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
-    parser.add_argument("--only", metavar="WORK", help="one piece of work, such as a preset")
+    parser.add_argument("--only", nargs="+", metavar="WORK", help="pieces of work, such as presets")
     parser.add_argument(
         "--machine-code", action="store_true", help="go on past the allocation of shared memory"
     )
@@ -132,7 +163,7 @@ def main():
     for capability, subject in itertools.product(options.gpus, options.subjects):
         gpu.become(capability)
         for name, work in SUBJECTS[subject]().items():
-            if options.only not in (None, name):
+            if options.only and name not in options.only:
                 continue
             gpu.launched.clear()
             with attnzoo.use_backend("triton"), attnzoo.explain_backends() as choices:

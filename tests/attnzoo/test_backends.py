@@ -25,6 +25,7 @@ PEERS = ("natten", "xformers", "flex")
 DRAWS = {"triton": 24 if GPU else 6, "cpu": 40, "portable": 24, "natten": 6, "xformers": 9}
 DRAWS["flex"] = 3 if GPU else 6
 WIDE_DRAWS = {"cpu": 72, "portable": 36, "natten": 4, "xformers": 12, "flex": 6}
+WIDE_DRAWS["triton"] = 54 if GPU else 14
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
 
@@ -145,7 +146,7 @@ def draw_wide(backend, seed):
     slow, sliding = backend == "triton" and not GPU, seed % 3 == 0
     one_map, bare = backend in ("natten", "flex") or seed % 2, backend == "natten"
     zero_pad, paired = (not (sliding or bare) and rng.random() < 0.4 for _ in range(2))
-    spans, sides = [], []
+    spans, sides, halos = [], [], [0, 0, 1, 2] + [5] * (not slow)
     for _ in range(2):
         strides = (
             (1, 1) if one_map else rng.choice([(1, 1), (2, 1), (1, 2), (1, 2), (3, 1), (1, 4)])
@@ -154,7 +155,7 @@ def draw_wide(backend, seed):
         cells = rng.choice([3, 5] if bare else [1, 3, 5, 9] if sliding else [1, 2, 3, 4, 6, 8, 12])
         dilation, count = dilation if cell == 1 else 1, rng.randint(1, (14 if slow else 44) // cell)
         fixed = not (sliding or bare)
-        shift, halo = (rng.randrange(cells), rng.choice([0, 0, 1, 2, 5])) if fixed else (0, 0)
+        shift, halo = (rng.randrange(cells), rng.choice(halos)) if fixed else (0, 0)
         padding = zero_pad and backend != "flex"
         sizes = (cells * cell, sliding, shift * cell, dilation, halo * cell)
         spans.append(Span(*sizes, padding, *strides, paired))

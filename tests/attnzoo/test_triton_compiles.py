@@ -61,3 +61,10 @@ def test_kernels_compile_for_hopper_once_for_all_sizes_and_without_races():
     first, *later = (x["shared_memory"] for x in compiled([90], "sizes", "--machine-code").values())
     assert len(first) > 30
     assert [each.keys() - first.keys() for each in later] == [set(), set()]
+
+
+def test_oblong_tiles_and_a_paired_bias_compile_for_hopper_without_races():
+    works = "4×16 with a halo, heads of 30", "anchors ask, heads of 45"
+    found = compiled([90], "windows", "--machine-code", "--only", *works)
+    assert found.keys() == {(90, work) for work in works}
+    assert all(len(each["shared_memory"]) >= 6 for each in found.values())

@@ -93,6 +93,54 @@ def test_box_attention_where_tiles_and_windows_meet_awkwardly(box, shape, dtype,
     )
 
 
+def paired(box):
+    return Box(*(span._replace(paired=True) for span in box))
+
+
+WIDE = {
+    "zeros in a halo": (Box.fixed((16, 8), halo=(4, 0), zero_pad=True), (18, 5), (18, 5)),
+    "wide tiles": (Box.fixed((4, 16), (2, 8), halo=(0, 2)), (5, 19), (5, 19)),
+    "tall tiles, one a window": (Box.fixed((16, 4), (8, 2), zero_pad=True), (19, 5), (19, 5)),
+    "dilated windows": (Box.fixed((4, 3), 1, dilation=(3, 2)), (26, 3), (26, 3)),
+    "coarse keys": (Box.fixed((24, 8), (12, 0)), (38, 4), (19, 2)),
+    "anchors ask": (paired(Box.fixed((8, 40), (0, 20))), (2, 12), (8, 48)),
+    "anchors answer": (paired(Box.fixed((32, 8), (16, 0))), (36, 4), (18, 2)),
+    "a paired halo across tiles": (paired(Box.fixed((6, 4), halo=(3, 0))), (15, 4), (15, 4)),
+    "sliding over coarse keys": (Box.around((15, 1)), (45, 2), (15, 2)),
+    "sliding over fine keys": (Box.around((1, 14)), (2, 20), (2, 40)),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", WIDE)
+def test_box_attention_beyond_squares(name, dtype, randn):
+    """Each map is long enough on one axis for tiles that are at neither border."""
+    box, queries, keys = WIDE[name]
+    box = box.between(queries, keys)
+    maps = [(queries, 10), (keys, 10), (keys, 20)]
+    inputs = [randn(1, *sides, 1, width, dtype=dtype) for sides, width in maps]
+    inputs.append(randn(*box.bias_shape(1)))
+    assert_agrees(box_attention, lambda f, *x: f(*x, box, 0.3, True), inputs, dtype)
+
+
+def test_a_tile_is_oblong_only_where_that_saves_visits():
+    from attnzoo.backends.triton.box_plan import axis_plans
+
+    def shape(box):
+        y, x = axis_plans(box)
+        return y.tile, x.tile, y.visits * x.visits
+
+    assert shape(Box.around(15)) == shape(Box.fixed(16, halo=4)) == (8, 8, 9)
+    assert shape(Box.fixed(16)) == shape(Box.fixed((8, 32))) == (8, 8, 4)
+    assert shape(Box.fixed((4, 16))) == (4, 16, 1)
+    assert shape(Box.fixed((16, 4), halo=2)) == (16, 4, 4)
+
+
+def test_values_that_are_too_wide_are_refused():
+    q, v = torch.zeros(1, 2, 2, 1, 8), torch.zeros(1, 2, 2, 1, 129)
+    assert KERNELS["box_attention"].why_not(q, q, v, None, Box.around(3), 0.1).endswith("not 129")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("size", "learned"), [(30, True), (10, False), (128, True)])
 def test_unit_heads(size, learned, dtype, randn):

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.box import Box
 from ..custom_op import box_operator
 from .backend import TRITON, why_not_dtype, why_not_gradients, why_not_head
-from .box_backward import bias_gradient, key_gradient, pair_gradient, query_gradient
+from .box_backward import key_gradient, pair_gradient, query_gradient
+from .box_bias import gradient_of, table_of
 from .box_forward import box_forward
-from .runtime import block_size, cdiv, launch, pixel_rows, splits_for
-from .tiles import BoxPlan
+from .box_plan import BoxPlan, Layout, box_plans
+from .runtime import cdiv, launch, pixel_rows, splits_for
 
 
 class _Call:
@@ -20,26 +20,49 @@ class _Call:
     def __init__(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float
     ) -> None:
-        batch, height, width, heads, dim = q.shape
-        inputs, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
-        geometry = (box.rows.window, bool(box.sliding), box.rows.offset, box.rows.dilation)
-        self.plan = plan = BoxPlan(*geometry, heads, dim, block_size(dim), *spacings)
-        if bias is not None:
-            margin = (plan.bias_side - bias.shape[-1]) // 2
-            bias = (F.pad(bias.float(), (margin,) * 4) if margin else bias.float()).contiguous()
-        self.inputs, self.scale = (*inputs, bias), scale
-        self.sizes = (height, width, plan.tiles(height), plan.tiles(width))
-        self.grids = batch * plan.dilation**2
-        self.tiles = self.grids * self.sizes[2] * self.sizes[3]
-        row_bytes = plan.block * q.element_size()
+        maps, spacings = zip(*map(pixel_rows, (q, k, v)), strict=True)
+        layouts = [Layout(x.shape[4], n) for x, n in zip(maps, spacings, strict=True)]
+        # A tile has at most 16 rows, of pixels that are at most three times as wide once packed.
+        pixels = 16 * (box.rows.dilation * max(q.shape[2], k.shape[2]) + box.columns.dilation)
+        vast = pixels * 3 * max(spacings) >= 2**31
+        self.packed = q.shape == k.shape == v.shape
+        plan, self.inverse = box_plans(box, q.shape[3], *layouts, self.packed, vast)
+        self.plan = plan
+        self.inputs, self.scale = (*maps, None if bias is None else table_of(bias, plan)), scale
+        self.query_sides, self.key_sides = q.shape[1:3], k.shape[1:3]
+        self.grids = len(q) * plan.y.dilation * plan.x.dilation
+        row_bytes = max(plan.q.block, plan.v.block) * q.element_size()
         self.stages = 3 if row_bytes <= 128 else 1
         # Just few enough for three programs to share a multiprocessor.
         self.registers = 168 if row_bytes <= 64 and q.element_size() == 2 else None
 
-    def for_each_tile(self, kernel: Any, *tensors: Tensor | None, **options: Any) -> None:
-        options["num_stages"] = 1 if self.plan.span == 1 else self.stages
-        grid = (self.tiles * self.plan.heads,)
-        launch(kernel, grid, *self.inputs, *tensors, *self.sizes, self.scale, self.plan, **options)
+    def sizes(self, plan: BoxPlan) -> tuple[int, int, int, int]:
+        """The sides of the map that this plan tiles, in pixels and then in tiles."""
+        height, width = self.key_sides if plan.y.inverse else self.query_sides
+        return height, width, plan.y.tiles(height), plan.x.tiles(width)
+
+    def for_each_tile(
+        self, kernel: Any, plan: BoxPlan, *tensors: Tensor | None, **options: Any
+    ) -> None:
+        options["num_stages"] = 1 if plan.visits == 1 else self.stages
+        sizes = self.sizes(plan)
+        grid = (self.grids * sizes[2] * sizes[3] * plan.heads,)
+        launch(kernel, grid, *self.inputs, *tensors, *sizes, self.scale, plan, **options)
+
+    def for_each_slot(self, lse: Tensor, *tensors: Tensor | None) -> Tensor:
+        """Launches `pair_gradient`, and returns its patches."""
+        plan, sizes = self.plan, self.sizes(self.plan)
+        (y, x), (rows, columns) = (plan.y, plan.x), sizes[2:]
+        most = y.most_pairs(rows) * x.most_pairs(columns)
+        full_slots = cdiv(plan.visits * rows * columns, most)
+        waves, registers = (2, None) if y.slots == x.slots == 1 else (9, self.registers)
+        splits = splits_for(lse, plan.heads * full_slots, waves, cdiv(self.grids * most, 4))
+        partial = lse.new_empty(plan.heads, y.slots, x.slots, splits, plan.patch)
+        shares = (self.grids, splits, cdiv(self.grids * most, splits))
+        arguments = (*self.inputs, *tensors, partial, *sizes, self.scale, *shares, plan)
+        programs = (partial.shape[:4].numel(),)
+        launch(pair_gradient, programs, *arguments, num_stages=self.stages, maxnreg=registers)
+        return partial
 
 
 def forward(
@@ -56,7 +79,8 @@ def forward(
     """`branch` is TEA's: its pooled keys and values, alpha, and the tensor for the sum."""
     cells = branch[0].shape[2] if branch else 0
     tensors = (out, lse, *(branch or (None,) * 3))
-    _Call(q, k, v, bias, box, scale).for_each_tile(box_forward, *tensors, CELLS=cells)
+    call = _Call(q, k, v, bias, box, scale)
+    call.for_each_tile(box_forward, call.plan, *tensors, CELLS=cells)
 
 
 def backward(
@@ -74,40 +98,29 @@ def backward(
     gain: Tensor | None = None,
 ) -> Tensor | None:
     call = _Call(q, k, v, bias, box, scale)
-    plan, dqkv = call.plan, grads[0]
-    if plan.slots == 1 and not plan.sliding:
-        pair_tensors: tuple[Tensor | None, ...] = (None, lse, dlse, dout, dqkv)
+    plan = call.plan
+    # One pointer to packed gradients takes fewer registers than three, and its alignment is known.
+    dqkv = (grads[0], None, None) if call.packed else grads
+    if plan.one_tile:
+        partial = call.for_each_slot(lse, None, lse, dlse, dout, *dqkv)
     else:
         softmax = lse.new_empty(*lse.shape, 2)
-        call.for_each_tile(query_gradient, out, lse, dout, dlse, gain, dqkv, softmax)
-        call.for_each_tile(key_gradient, softmax, dout, gain, dqkv, maxnreg=call.registers)
+        call.for_each_tile(query_gradient, plan, out, lse, dout, dlse, gain, dqkv[0], softmax)
+        options = {"FORWARD": plan, "maxnreg": call.registers}
+        call.for_each_tile(key_gradient, call.inverse, softmax, dout, gain, *dqkv, **options)
         if bias is None:
             return None
-        pair_tensors = (softmax, None, None, dout, None)
-
-    waves, registers = (2, None) if plan.slots == 1 else (9, call.registers)
-    splits = splits_for(q, plan.heads * plan.span**2, waves, cdiv(call.tiles, 4))
-    programs = plan.heads * plan.slots**2 * splits
-    partial = lse.new_empty(programs, 16, 16)
-    arguments = (*call.inputs, *pair_tensors, partial, *call.sizes, scale, call.grids, splits, plan)
-    launch(pair_gradient, (programs,), *arguments, num_stages=call.stages, maxnreg=registers)
-    if bias is None:
-        return None
-    dbias, side = bias.new_empty(bias.shape), bias.shape[-1]
-    launch(
-        bias_gradient, (plan.heads * side,), partial, gain, dbias, splits, plan, block_size(side)
-    )
-    return dbias
+        partial = call.for_each_slot(lse, softmax, None, None, dout, None, None, None)
+    return None if bias is None else gradient_of(bias, partial, gain, plan)
 
 
 def why_not(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, scale: float, *_: Any
 ) -> str | None:
-    if box is not None and not (box.plain and q.shape == v.shape):
-        return "it takes only square windows without a halo, and q, k and v of one shape"
     if not 1e-6 < scale < 1e6:
         return f"its mask needs a scale between 1e-6 and 1e6, not {scale}"
-    return why_not_dtype(q.dtype) or why_not_head(q) or why_not_gradients(q, k, v, bias)
+    wider = q if q.shape[4] >= v.shape[4] else v
+    return why_not_dtype(q.dtype) or why_not_head(wider) or why_not_gradients(wider, q, k, v, bias)
 
 
 TRITON.kernel("box_attention", why_not)(box_operator("triton", forward, backward))

@@ -84,6 +84,8 @@ def _why_not(
 ) -> str | None:
     if grid > LARGEST_GRID:
         return f"its grid is at most {LARGEST_GRID}"
+    if not q.shape == k.shape == v.shape:
+        return "it takes only q, k and v of one shape"
     return (
         why_not_kernel(q, k, v, bias)
         or why_not_gradients(q, k, v, bias, alpha, cost=2 if grid > 4 else 1)

@@ -15,7 +15,10 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 class Constants:
-    """Base for frozen dataclasses whose whole numbers and properties a kernel is compiled for."""
+    """Base for frozen dataclasses whose whole numbers and properties a kernel is compiled for.
+
+    A field may itself be `Constants`.
+    """
 
 
 class _Compiled:
@@ -23,9 +26,10 @@ class _Compiled:
 
     def __init__(self, plan: Constants) -> None:
         values = {name: getattr(plan, name) for name in dir(plan) if not name.startswith("_")}
-        numbers = {name: value for name, value in values.items() if isinstance(value, int)}
-        vars(self).update({name: tl.constexpr(value) for name, value in numbers.items()})
-        self._key = "_".join(f"{name}{value}" for name, value in numbers.items())
+        known: dict[str, Any] = {name: x for name, x in values.items() if isinstance(x, int)}
+        known |= {name: _compiled(x) for name, x in values.items() if isinstance(x, Constants)}
+        vars(self).update({name: tl.constexpr(value) for name, value in known.items()})
+        self._key = "_".join(f"{name}{value}" for name, value in known.items())
 
     def __repr__(self) -> str:
         return self._key  # Triton's cache tells kernels apart by this
@@ -38,6 +42,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Runs `kernel` on the device of its first argument, with a pipeline that fits there."""
     if not INTERPRETED:
         args = tuple(_compiled(x) if isinstance(x, Constants) else x for x in args)
+        options = {
+            key: _compiled(x) if isinstance(x, Constants) else x for key, x in options.items()
+        }
     with torch.cuda.device_of(args[0]):
         for stages in range(options.pop("num_stages", 1), 0, -1):
             try:
