@@ -43,6 +43,19 @@ _EQUIVARIANT = [
     for pass_ in ("forward", "step")
 ]
 
+ACCELERATED = " accelerated"
+HOSTS = {
+    **dict.fromkeys(("SwinIR", "HAT", "DRCT", "SRFormer", "Restormer"), (2, 3)),
+    **dict.fromkeys(("Swin2SR", "Uformer", "SCUNet"), (1, 2)),
+}
+"""How many times as fast as its own code `accelerate` must make each, and the goal."""
+TRAINED_HOSTS = {"HAT": (1.5, 2)}
+_ACCELERATED = [
+    Target(name + ACCELERATED, "models", name + ACCELERATED, pass_, *figures, SHIPPED)
+    for pass_, hosts in (("forward", HOSTS), ("step", TRAINED_HOSTS))
+    for name, figures in hosts.items()
+]
+
 TARGETS = {
     # For an H100, in bfloat16.
     "cuda": [
@@ -69,6 +82,7 @@ TARGETS = {
             SHIPPED,
         ),
         Target("Restormer, 512×512", "models", "restormer", "forward", 2, 3, BEST),
+        *_ACCELERATED,
         *_EQUIVARIANT,
     ],
     # For two cores, in float32.
@@ -82,6 +96,7 @@ TARGETS = {
         Target("SwinIR, 192×192", "models", "swinir 192", "forward", 1.5, 2, SHIPPED),
         Target("SwinIR swapped, 192×192", "models", "swinir swapped", "forward", 1.3, 1.3, SHIPPED),
         Target("SwinIR-light, 4×64×64", "models", "swinir-light", "step", 1.5, 2, SHIPPED),
+        *_ACCELERATED,
         *_EQUIVARIANT,
     ],
 }

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..fusion import Conv, Linear, Norm, operators
+from ..fusion import READERS, Conv, Linear, Norm, operators
 from ..fusion.layers import read_depthwise
 from ..fusion.padding import Padding, aligned
 from ..fusion.weights import read
 from ..ops.box import Box, Size
 from ..ops.precision import compute_dtype
 from .adapter import Declined
-from .subclass import original_class
 
 Branch = Callable[[Tensor, Norm | None], Tensor]
 
@@ -48,7 +47,7 @@ def joined(*modules: Any) -> Linear:
 
 def is_convolution(module: Any) -> bool:
     """Whether it is an `nn.Conv2d`, and of no subclass but ours."""
-    return original_class(module) is nn.Conv2d
+    return isinstance(module, nn.Conv2d) and type(module) in READERS
 
 
 def is_pointwise(conv: Any) -> bool:
