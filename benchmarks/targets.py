@@ -45,11 +45,11 @@ _EQUIVARIANT = [
 
 ACCELERATED = " accelerated"
 HOSTS = {
-    **dict.fromkeys(("SwinIR", "HAT", "DRCT", "SRFormer", "Restormer"), (2, 3)),
+    **dict.fromkeys(("SwinIR", "HAT", "DRCT", "SRFormer", "Restormer", "DAT", "OmniSR"), (2, 3)),
     **dict.fromkeys(("Swin2SR", "Uformer", "SCUNet"), (1, 2)),
 }
 """How many times as fast as its own code `accelerate` must make each, and the goal."""
-TRAINED_HOSTS = {"HAT": (1.5, 2)}
+TRAINED_HOSTS = {"HAT": (1.5, 2), "DAT": (1.5, 2)}
 _ACCELERATED = [
     Target(name + ACCELERATED, "models", name + ACCELERATED, pass_, *figures, SHIPPED)
     for pass_, hosts in (("forward", HOSTS), ("step", TRAINED_HOSTS))

@@ -35,6 +35,8 @@ MODELS = {
     "DRCT": Host(SWIN | {"window_size": 16}),
     "SRFormer": Host(SWIN | {"window_size": 22, "img_size": 66}, -(-SIDE // 22) * 22, EXTRA),
     "Restormer": Host({}, 512 if ON_GPU else 128, EXTRA),
+    "DAT": Host(WIDE | {"depth": [6] * GROUPS, "split_size": [8, 32], "expansion_factor": 4}),
+    "OmniSR": Host({"num_feat": 64, "res_num": 5, "window_size": 8, "up_scale": 4}),
     "Swin2SR": Host(SWIN | {"window_size": 8}),
     "Uformer": Host({"embed_dim": 32, "modulator": True}, 512 if ON_GPU else 128),
     "SCUNet": Host({"config": [4] * 7}, 512 if ON_GPU else 128),

@@ -29,6 +29,8 @@ class HostAttention:
     """The parts that no block has a place for."""
     keep: str = ""
     """Why the layer is never swapped."""
+    also: list["HostAttention"] = field(default_factory=list)
+    """The same attention in the terms of other blocks, each for a swap to its own `kind`."""
 
 
 class Declined(Exception):

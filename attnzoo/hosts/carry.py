@@ -4,13 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..blocks import ChannelAttention, QKVAttention
+from ..blocks import ChannelAttention, PermutedAttention, QKVAttention
 from ..registry import BUILT_IN, info
 from .adapter import HostAttention
 from .report import LayerReport
 
 UNATTENDED = 8.0
 """How far a new offset starts below its head's lowest bias: a 3000th of that one's weight."""
+TABLES = ("bias", "coarse_bias")
 SHARED_NAMES = ("qkv", "proj", "bias")
 
 
@@ -25,7 +26,7 @@ def carry(host: HostAttention, block: nn.Module, report: LayerReport) -> None:
             report.new[name] = "the host has none"
         elif objection := _objection(name, host, block):
             report.new[name] = objection
-        elif name == "bias" and _is_table(source) and _is_table(target) and not regrouped:
+        elif name in TABLES and _is_table(source) and _is_table(target) and not regrouped:
             dilations = host.options.get("dilation", 1), getattr(block, "dilation", 1)
             _copy(resized_table(source, target.shape[1], *dilations), target, source)
             same = source.shape == target.shape and dilations[0] == dilations[1]
@@ -38,7 +39,7 @@ def carry(host: HostAttention, block: nn.Module, report: LayerReport) -> None:
             report.carried[name] = "but split into other heads" if split else ""
     unused = [name for name in host.weights if name not in targets] + host.lost
     report.dropped.update(dict.fromkeys(unused, "the block has no place for it"))
-    if host.scale and isinstance(block, QKVAttention) and not regrouped:
+    if host.scale and isinstance(block, QKVAttention | PermutedAttention) and not regrouped:
         block.scale = host.scale
 
 

@@ -117,6 +117,7 @@ def _plan(
     There is no block where the layer's fast path serves.
     """
     host = adapter.read()
+    host = next((other for other in host.also if other.kind == name), host)
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}
     settled = info(name).options | {"num_heads": host.num_heads} | own

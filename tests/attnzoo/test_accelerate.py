@@ -143,6 +143,18 @@ def test_it_compiles_whole(name):
         assert relative_error(compiled(x), original(x)) < 1e-5
 
 
+def test_the_gpus_kernels_take_an_accelerated_layer(device):
+    """Without a GPU they are interpreted."""
+    pytest.importorskip("triton")
+    original, net = (first_layers(net)[1].to(device) for net in pair("SwinIR"))
+    x = torch.randn(1, 32, 12, device=device)
+    mixed = torch.autocast(device.type, torch.float16)
+    with attnzoo.use_backend("triton"), attnzoo.record_backends() as used, mixed:
+        found = net.float()(x, (4, 8))
+    assert (used, found.dtype) == ({"triton"}, torch.float32)
+    assert relative_error(found, original(x.double(), (4, 8))) < 2e-3
+
+
 class LoRA(nn.Linear):
     def __init__(self, base):
         super().__init__(base.in_features, base.out_features, dtype=torch.float64)

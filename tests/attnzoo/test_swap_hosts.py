@@ -177,6 +177,19 @@ def test_srformers_weights_mean_the_same_on_a_map_of_flat_squares():
     torch.testing.assert_close(layer.attn.block(x).flatten(1, 2), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "block", "layers"), [("SRFormer", "permuted", None), ("HAT", "overlapping", "*_attn")]
+)
+def test_the_block_from_a_hosts_paper_takes_all_of_its_weights(name, block, layers):
+    net, x = host(name, qk_scale=0.3), image(name)
+    expected = net(x)
+    assert all(layer.exact for layer in attnzoo.swap(net, block, layers=layers).swapped)
+    # An option that differs puts the block itself in.
+    report = attnzoo.swap(net.eval(), block, layers=layers, proj_drop=0.1)
+    assert not any(layer.exact or layer.new or layer.dropped for layer in report.swapped)
+    torch.testing.assert_close(net(x), expected)
+
+
 def test_swin2srs_table_and_values_mean_the_same():
     net = host("Swin2SR")
     layer = net.layers[0].residual_group.blocks[0]

@@ -1,6 +1,7 @@
 """HAT: Swin's layer beside a convolution, and a layer whose windows of keys overlap."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -144,7 +145,7 @@ class Overlapping(Adapter):
         window, wide, flat = layer.window_size, layer.overlap_win_size, getattr(layer, TABLE)
         table = _by_offset(flat, _index(window, wide).to(flat.device), window, wide)
         others = other_parts(layer, *self.ATTENTION, *self.REST)
-        return HostAttention(
+        host = HostAttention(
             layer.qkv.in_features,
             layer.num_heads,
             "window",
@@ -154,6 +155,8 @@ class Overlapping(Adapter):
             inexact="overlapping windows",
             keep=f"a swap would bypass its {', '.join(others)}" if others else "",
         )
+        options = {"window_size": window, "halo": (wide - window) // 2}
+        return replace(host, also=[replace(host, kind="overlapping", options=options, inexact="")])
 
     def install(self, block: nn.Module, exact: bool) -> None:
         for name in [TABLE, *(n for n, _ in self.layer.named_children() if n not in self.REST)]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -209,4 +210,18 @@ class SRFormer(SwinIR):
             name: torch.cat([q[name], *(half for half in kv[name].chunk(2) for _ in range(4))])
             for name in q
         }
-        return self._inexact("permuted attention", weights, "q", "kv")
+        host = self._inexact("permuted attention", weights, "q", "kv")
+        return replace(host, also=[self._permuted()])
+
+    def _permuted(self) -> HostAttention:
+        attn = self.layer.attn
+        table = square_table(getattr(attn, TABLE), attn.permuted_window_size)
+        return HostAttention(
+            attn.q.in_features,
+            attn.num_heads,
+            "permuted",
+            weights_of(q=attn.q, kv=attn.kv, proj=attn.proj) | {"coarse_bias": table},
+            {"window_size": self.layer.window_size},
+            scale=attn.scale,
+            lost=other_parts(attn, "q", "kv", "proj", TABLE),
+        )
