@@ -15,7 +15,7 @@ from .targets import ACCELERATED, HOSTS, OURS, SHIPPED, TRAINED_HOSTS
 
 GROUPS = 6 if ON_GPU else 2  # of six layers: a CPU would take minutes over the published six
 SIDE = 192 if ON_GPU else 96
-BATCH = (4 if ON_GPU else 1, 64)  # of a training step: its images, and their side
+BATCH = (4 if ON_GPU else 2, 64)  # of a training step: its images, and their side
 
 
 class Host(NamedTuple):
