@@ -18,9 +18,9 @@ BLOCK = "attn.block."
 
 
 class Recipe(NamedTuple):
-    original: type[nn.Module]
-    fast_path: type[FastPath]
-    parts: tuple[type[nn.Module], ...] | None
+    original: type
+    fast_path: Any
+    parts: tuple[type, ...] | None
     """The classes of the layer's modules, when the fast path passed its trial."""
     contiguous: bool
     """Whether the result is made so, since the code that takes it may `view` it."""
@@ -57,7 +57,7 @@ def _parts(layer: nn.Module) -> list[nn.Module]:
     return children + [part for child in children for part in _parts(child)]
 
 
-def _is_as_tried(layer: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
+def _is_as_tried(layer: nn.Module, classes: tuple[type, ...]) -> bool:
     parts = _parts(layer)
     if len(parts) != len(classes):
         return False

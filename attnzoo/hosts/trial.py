@@ -58,11 +58,8 @@ def _digest(x: Any) -> Any:
     if not isinstance(x, Tensor):
         plain = isinstance(x, int | float | str | tuple | list | dict | set | None)
         return repr(x) if plain else id(x)
-    return (
-        x.shape,
-        x.dtype,
-        zlib.crc32(x.detach().cpu().flatten().clone().view(torch.uint8).numpy()),
-    )
+    content = x.detach().cpu().flatten().clone().view(torch.uint8).numpy()
+    return x.shape, x.dtype, zlib.crc32(content.data)
 
 
 def _verdict(adapter: FastPath) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from ...fusion.weights import Conv
 from .backend import CPU, why_not_float32
@@ -254,7 +255,7 @@ class _Convolve(torch.autograd.Function):
         dweight = None
         if for_weight and torch.is_grad_enabled():
             x, planes = x.permute(0, 3, 1, 2), dy.permute(0, 3, 1, 2)
-            dweight = torch.nn.grad.conv2d_weight(x, weight.shape, planes, padding=1)
+            dweight = conv2d_weight(x, weight.shape, planes, padding=1)
         elif for_weight:
             dweight = _weight_gradient(x, dy)
         return dx, dweight, dy.sum((0, 1, 2)) if for_bias else None
