@@ -47,6 +47,17 @@ def test_weights_that_an_exact_swap_renamed_in_release_0_2_1_load(name):
     torch.testing.assert_close(loaded, before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_qkv_bias_that_release_0_2_1_gave_a_host_without_one_is_kept_if_trained(trained):
+    layer = host("SwinIR", qkv_bias=False).layers[0].residual_group.blocks[0]
+    block = attnzoo.build("window", 12, num_heads=2, window_size=4)
+    nn.init.constant_(block.qkv.bias, trained)
+    attnzoo.swap(layer, "window")
+    rest = {key: x for key, x in layer.state_dict().items() if not key.startswith("attn")}
+    layer.load_state_dict(rest | block.state_dict(prefix="attn.block."))
+    assert layer.attn.qkv.bias.eq(1).all() if trained else layer.attn.qkv.bias is None
+
+
 @pytest.mark.parametrize("name", ["SwinIR", "HAT", "Uformer", "SCUNet"])
 def test_swaps_follow_each_other_and_accelerate(name):
     direct, x = host(name), image(name)

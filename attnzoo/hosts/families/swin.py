@@ -91,7 +91,11 @@ class SwinIR(Adapter):
         return noise(1, size[0] * size[1], self.layer.attn.proj.out_features), size
 
     def from_block(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        renamed = dict(weights)
+        renamed, qkv = dict(weights), self.layer.attn.qkv
+        if qkv.bias is None and renamed["qkv.bias"].any():  # the block had one, and it was trained
+            qkv.bias = nn.Parameter(qkv.weight.new_zeros(qkv.out_features))
+        elif qkv.bias is None:
+            del renamed["qkv.bias"]
         rows, columns = (max(self.window) - side for side in self.window)
         table = F.pad(renamed.pop("bias"), (-columns, -columns, -rows, -rows))
         return renamed | {TABLE: table.flatten(1).T}
