@@ -74,8 +74,8 @@ def box_operator(
         numbers = [int(value) for span in box for value in span]
         # The first call of any custom operator imports the compiler, which takes most of a second.
         followed = torch.is_grad_enabled() or why_not_eager(q, k, v, bias)
-        if followed and not torch.compiler.is_compiling():
-            _teach_flop_counters(name)
+        if followed:
+            teach_flop_counters(name, _flops)
         out, lse = (attend if followed else directly)(q, k, v, bias, numbers, scale)
         return out, lse.permute(0, 2, 3, 1)
 
@@ -117,11 +117,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.constants = inputs[4:]
 
 
-def _teach_flop_counters(name: str) -> None:
+def teach_flop_counters(name: str, formula: Callable[..., int]) -> None:
     """A `FlopCounterMode` copies its formulas when it is made, which may be before this import."""
+    if torch.compiler.is_compiling():
+        return
     for mode in _get_current_dispatch_mode_stack():
         if hasattr(mode, "counter") and hasattr(mode.counter, "flop_registry"):
-            mode.counter.flop_registry[getattr(torch.ops.attnzoo, f"{name}_attention")] = _flops
+            mode.counter.flop_registry[getattr(torch.ops.attnzoo, f"{name}_attention")] = formula
 
 
 def _flops(q: Tensor, k: Any, v: Any, bias: Any, box: list[int], *_: Any, **__: Any) -> int:

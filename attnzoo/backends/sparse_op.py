@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..ops.box import Box
 from ..ops.topk import topk_keys
+from .custom_op import teach_flop_counters
 from .eager import first_order, needs_gradient, why_not_eager
 
 
@@ -115,8 +115,7 @@ def _differentiable(
         # The first call of any custom operator imports the compiler, which takes most of a second.
         if not (needs_gradient(*args[:4]) or why_not_eager(*args[:5])):
             return result(Call(*args), args[0].new_empty(0, dtype=torch.int64))
-        if not torch.compiler.is_compiling():
-            _teach_flop_counters(name)
+        teach_flop_counters(name, _flops)
         return attend(*args)[0]
 
     return run
@@ -125,12 +124,6 @@ def _differentiable(
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(output[1], *inputs[:5])
     ctx.constants = inputs[5:]
-
-
-def _teach_flop_counters(name: str) -> None:
-    for mode in _get_current_dispatch_mode_stack():
-        formulas = getattr(getattr(mode, "counter", None), "flop_registry", {})
-        formulas[getattr(torch.ops.attnzoo, f"{name}_attention")] = _flops
 
 
 def _flops(*args: Any, **_: Any) -> int:

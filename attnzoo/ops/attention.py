@@ -88,7 +88,7 @@ def attend_within(
     box = box.between(q.shape[1:3], k.shape[1:3])
     box.check()
     if bias is not None:
-        _check_weight("bias", bias, box.bias_shape(q.shape[3]), q)
+        check_weight("bias", bias, box.bias_shape(q.shape[3]), q)
     if window_bias is not None:
         box, bias = _paired(box, window_bias, bias, q)
     q, number = scaled(q, scale)
@@ -97,7 +97,7 @@ def attend_within(
     return result if return_lse else result[0]
 
 
-def _check_weight(name: str, weight: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
+def check_weight(name: str, weight: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
     if weight.shape != shape or weight.device != q.device:
         raise ValueError(
             f"{name} must be {shape} on {q.device}, not {tuple(weight.shape)} on {weight.device}"
@@ -110,14 +110,14 @@ def scaled(q: Tensor, scale: float | Tensor | None) -> tuple[Tensor, float]:
         return q, q.shape[-1] ** -0.5 if scale is None else float(scale)
     if scale.numel() == 1:
         return (q * scale.reshape(())).to(q.dtype), 1.0
-    _check_weight("scale", scale, (q.shape[3],), q)
+    check_weight("scale", scale, (q.shape[3],), q)
     return (q * scale[:, None]).to(q.dtype), 1.0
 
 
 def _paired(box: Box, window_bias: Tensor, bias: Tensor | None, q: Tensor) -> tuple[Box, Tensor]:
     """Both biases as one table: (heads, query row · key row, query column · key column)."""
     y, x = box
-    _check_weight(
+    check_weight(
         "window_bias", window_bias, (q.shape[3], y.queries * x.queries, y.keys * x.keys), q
     )
     table = window_bias.reshape(-1, y.queries, x.queries, y.keys, x.keys).transpose(2, 3)
@@ -158,18 +158,25 @@ def box_attention(
 
     Returns the output and the log-sum-exp, which a kernel may leave out unless `need_lse`.
     """
-    dtype, wide = q.dtype, wide_dtype(q)
+    logits = masked_logits(q, k, bias, box, scale)
+    out = torch.einsum("bhijn,bnhd->bijhd", logits.softmax(-1), _with_zeros(v, box).flatten(1, 2))
+    return out.to(q.dtype), logits.logsumexp(-1).permute(0, 2, 3, 1)
+
+
+def masked_logits(q: Tensor, k: Tensor, bias: Tensor | None, box: Box, scale: float) -> Tensor:
+    """(B, heads, H, W, keys), in float32 at least, with -inf for a key that is not seen."""
     rows, row_index = _pairs(box.rows, q.shape[1], q.device)
     columns, column_index = _pairs(box.columns, q.shape[2], q.device)
-    down, across = _margin(box.rows), _margin(box.columns)
-    k, v = (F.pad(x.to(wide), (0, 0, 0, 0, across, across, down, down)) for x in (k, v))
-    logits = torch.einsum("bijhd,bklhd->bhijkl", q.to(wide), k) * scale
+    keys = _with_zeros(k, box)
+    logits = torch.einsum("bijhd,bklhd->bhijkl", q.to(keys.dtype), keys) * scale
     if bias is not None:
-        logits = logits + bias.to(wide)[:, row_index[:, None, :, None], column_index[:, None]]
-    logits = logits.masked_fill(~(rows[:, None, :, None] & columns[:, None]), -torch.inf)
-    weights = logits.flatten(-2).softmax(-1).view_as(logits)
-    out = torch.einsum("bhijkl,bklhd->bijhd", weights, v)
-    return out.to(dtype), logits.flatten(-2).logsumexp(-1).permute(0, 2, 3, 1)
+        logits = logits + bias.to(keys.dtype)[:, row_index[:, None, :, None], column_index[:, None]]
+    return logits.masked_fill(~(rows[:, None, :, None] & columns[:, None]), -torch.inf).flatten(-2)
+
+
+def _with_zeros(x: Tensor, box: Box) -> Tensor:
+    down, across = _margin(box.rows), _margin(box.columns)
+    return F.pad(x.to(wide_dtype(x)), (0, 0, 0, 0, across, across, down, down))
 
 
 def _margin(span: Span) -> int:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..dispatch import operator
-from .attention import scaled
-from .box import Box, Size, Span
+from .attention import check_weight, masked_logits, scaled
+from .box import Box, Size
 from .inputs import checked_qkv
-from .precision import no_autocast, wide_dtype
+from .precision import no_autocast
 
 NEAR_TIE = 3e-5  # of the largest logit: a gap that float32's rounding is far from closing
 
@@ -42,11 +42,8 @@ def topk_attention(
     q, k, v = checked_qkv(q, k, v)
     if k.shape != q.shape:
         raise ValueError(f"q and k must have one shape, not {tuple(q.shape)} and {tuple(k.shape)}")
-    table = box.bias_shape(q.shape[3])
-    if bias is not None and (bias.shape != table or bias.device != q.device):
-        raise ValueError(
-            f"bias must be {table} on {q.device}, not {tuple(bias.shape)} on {bias.device}"
-        )
+    if bias is not None:
+        check_weight("bias", bias, box.bias_shape(q.shape[3]), q)
     q, number = scaled(q, scale)
     with no_autocast(q):
         return pruned_attention(q, k, v, bias, box, keys, number)
@@ -80,7 +77,7 @@ def _clear_choices(
         return q.new_ones(q.shape[:3], dtype=torch.bool)
     clear = []
     for image in zip(q.double().split(1), k.double().split(1), strict=True):
-        best = _logits(*image, bias, box, scale).topk(keys + 1).values
+        best = masked_logits(*image, bias, box, scale).topk(keys + 1).values
         margin = NEAR_TIE * best[..., 0].abs().clamp(min=1)
         clear.append(~(best[..., -2] - best[..., -1] < margin).any(1))
     return torch.cat(clear)
@@ -91,7 +88,7 @@ def pruned_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, box: Box, keys: int, scale: float
 ) -> Tensor:
     """Every query against every key, then masks: quadratic in the pixels, and easy to check."""
-    weights = best_only(_logits(q, k, bias, box, scale), keys).softmax(-1)
+    weights = best_only(masked_logits(q, k, bias, box, scale), keys).softmax(-1)
     return torch.einsum("bhijn,bnhd->bijhd", weights, v.flatten(1, 2).to(weights.dtype)).to(q.dtype)
 
 
@@ -101,20 +98,3 @@ def best_only(logits: Tensor, keys: int) -> Tensor:
         return logits
     cutoff = logits.detach().topk(keys, sorted=False).values.amin(-1, keepdim=True)
     return logits.masked_fill(logits < cutoff, -torch.inf)
-
-
-def _logits(q: Tensor, k: Tensor, bias: Tensor | None, box: Box, scale: float) -> Tensor:
-    """(B, heads, H, W, H·W), with -inf outside each query's window."""
-    wide = wide_dtype(q)
-    rows, row_index = _pairs(box.rows, q.shape[1], q.device)
-    columns, column_index = _pairs(box.columns, q.shape[2], q.device)
-    logits = torch.einsum("bijhd,bklhd->bhijkl", q.to(wide), k.to(wide)) * scale
-    if bias is not None:
-        logits = logits + bias.to(wide)[:, row_index[:, None, :, None], column_index[:, None]]
-    return logits.masked_fill(~(rows[:, None, :, None] & columns[:, None]), -torch.inf).flatten(-2)
-
-
-def _pairs(span: Span, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    key = torch.arange(length, device=device)
-    seen = span.sees(key[:, None], key, torch.full_like(key, length)[:, None])
-    return seen, span.bias_index(key[:, None], key)
