@@ -1,19 +1,37 @@
 """A block's mathematics as its authors would write it: torch's layers, a partition, and SDPA."""
 
+import math
+import re
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import attnzoo
+from attnzoo.backends.halo_tiles import HaloTiles
 from attnzoo.dispatch import Kernel, use_kernels
+
+from .targets import EXAMPLE
+
+DIM = 180
+GUIDE = Path(__file__).parents[1] / "docs" / "guides" / "new-attention.md"
+
+
+def build(name):
+    """A block at SwinIR's width: one of ours, or the guide's example."""
+    if name == EXAMPLE:
+        examples = re.findall(r"^```python\n(.*?)^```", GUIDE.read_text("utf-8"), re.S | re.M)
+        exec(next(code for code in examples if EXAMPLE in code), {"__name__": EXAMPLE})
+    return attnzoo.build_at(name, DIM, layer_index=1)
 
 
 @contextmanager
 def on_sdpa():
     """Within this, a block runs its plain formula, and its attention is SDPA."""
-    with attnzoo.use_backend("reference"), use_kernels(box_attention=Kernel(windows)):
+    kernels = use_kernels(box_attention=Kernel(windows), pruned_attention=Kernel(best_keys))
+    with attnzoo.use_backend("reference"), kernels:
         yield
 
 
@@ -31,6 +49,29 @@ def windows(q, k, v, bias, box, scale, _need_lse=False):
     out = out.permute(0, 1, 4, 2, 5, 3, 6).reshape(batch, height, width, heads, -1)
     shift = y.shift // y.query_stride, x.shift // x.query_stride
     return out.roll(shift, (1, 2)) if any(shift) else out, None
+
+
+def best_keys(q, k, v, bias, box, keys, scale):
+    """Top-k attention on tiles and halos. SDPA would only compute the logits a second time."""
+    tiling = HaloTiles(box, q.shape[1], q.shape[2], q.device)
+    index, kind = _patterns(box, q.shape[1], q.shape[2], q.device)
+    table = q.new_zeros(box.bias_shape(1)) if bias is None else bias.to(q.dtype)
+    table = F.pad(table.flatten(1), (0, 1), value=-torch.inf)
+    offsets = table[:, index].index_select(1, kind.flatten()).unflatten(1, kind.shape)
+    logits = (tiling.queries(q * scale) @ tiling.keys(k).mT).add_(offsets)
+    cutoff = logits.detach().topk(keys, sorted=False).values.amin(-1, keepdim=True)
+    weights = logits.masked_fill_(logits < cutoff, -torch.inf).softmax(-1)
+    return tiling.scatter(weights @ tiling.keys(v))
+
+
+@lru_cache(8)
+def _patterns(box, height, width, device):
+    """The few patterns of bias entries that tiles have, and each tile's. The last entry hides."""
+    tiling, entries = HaloTiles(box, height, width, device), math.prod(box.bias_shape(1))
+    index = tiling.bias(torch.arange(entries, device=device).view(box.bias_shape(1)))[0]
+    index = index.masked_fill(~tiling.seen(), entries)
+    patterns, kind = index.flatten(0, 1).unique(dim=0, return_inverse=True)
+    return patterns, kind.view(index.shape[:2])
 
 
 def _one_width(*inputs):

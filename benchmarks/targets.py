@@ -38,6 +38,15 @@ def _operator(title, work, must, goal):
     return [Target(title, "operators", work, *figures) for figures in passes]
 
 
+EXAMPLE = "crossed"
+"""The block that the guide to a new attention builds on the operators."""
+ON_SDPA = ("overlapping", "rectangle", "permuted", "anchored", "grid", "category", "topk", EXAMPLE)
+
+_BLOCKS = [
+    Target(f"Block {name}", "blocks", name, pass_, 2, 4, "SDPA")
+    for name in ON_SDPA
+    for pass_ in ("forward", "backward")
+]
 _EQUIVARIANT = [
     Target("Equivariant", "models", "equivariant", pass_, 1.3, 1.1, of="equivariant untied")
     for pass_ in ("forward", "step")
@@ -84,6 +93,7 @@ TARGETS = {
         Target("Restormer, 512×512", "models", "restormer", "forward", 2, 3, BEST),
         *_ACCELERATED,
         *_EQUIVARIANT,
+        *_BLOCKS,
     ],
     # For two cores, in float32.
     "cpu": [
@@ -98,6 +108,7 @@ TARGETS = {
         Target("SwinIR-light, 4×64×64", "models", "swinir-light", "step", 1.5, 2, SHIPPED),
         *_ACCELERATED,
         *_EQUIVARIANT,
+        *_BLOCKS,
     ],
 }
 

@@ -10,10 +10,9 @@ from restorers.acceleration import mixed_precision
 
 from .cases import DEVICE, ON_GPU, Case, leaf, one_pass, shape_of
 from .operator_peers import require
-from .targets import OURS, TENFOLD
+from .sdpa_forms import DIM, build, on_sdpa
+from .targets import EXAMPLE, ON_SDPA, OURS, TENFOLD
 from .test_operators import LARGE, USUAL
-
-DIM = 180
 
 
 def _run(pass_, forward, module, size):
@@ -35,6 +34,10 @@ def on_xformers(block, size, pass_):
     return _run(pass_, attnzoo.use_backend("xformers")(block), block, size)
 
 
+def sdpa(block, size, pass_):
+    return _run(pass_, on_sdpa()(block), block, size)
+
+
 def timm(block, size, pass_, compiled=False):
     """The attention of timm's Swin block: roll, partition, projections, SDPA, and back."""
     swin = pytest.importorskip("timm.models.swin_transformer").SwinTransformerBlock(
@@ -49,11 +52,11 @@ PEERS = {
     "window": {"timm": timm} | ({"timm compiled": partial(timm, compiled=True)} if ON_GPU else {}),
     "global": {"xformers": on_xformers},
     "downsampled": {"xformers": on_xformers},
-}
+} | {name: {"SDPA": sdpa} for name in ON_SDPA}
 
 
 def _cases():
-    for name in attnzoo.names():
+    for name in (*attnzoo.names(), EXAMPLE):
         works = [(name, USUAL, {OURS: ours} | PEERS.get(name, {}))]
         # `global` would take minutes on a CPU, and `group` most of a GPU's memory.
         if name != ("group" if ON_GPU else "global"):
@@ -67,5 +70,5 @@ def _cases():
 
 @pytest.mark.parametrize(("case", "name", "size", "prepare"), list(_cases()))
 def test_block(measure, case, name, size, prepare):
-    block = attnzoo.build_at(name, DIM, layer_index=1)
+    block = build(name)
     measure(lambda: prepare(block, size, case.pass_), block.macs(*size))
