@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import attnzoo
+from attnzoo.counting import evaluating
 from attnzoo.seeding import seeded
 from restorers.configs.fields import Names, Source
 from restorers.files import write_atomically
@@ -62,7 +63,7 @@ def export_weights(
     if path.exists() and not overwrite:
         raise ValueError(f"{path} exists: pass --overwrite to replace it")
     opened = open_model(model, blocks=blocks, default_scale=1)
-    net: Any = opened.to(torch.device("cpu"), copy=True).net.eval()
+    net: Any = opened.to(torch.device("cpu")).net
     if type(net) not in _LAYOUTS:
         raise ValueError(
             f"a {type(net).__name__} has no original layout: only a model that spandrel opens, "
@@ -92,14 +93,14 @@ def export_weights(
 
 @torch.no_grad()
 def _image(net: Any) -> Tensor:
-    with seeded(0), attnzoo.use_backend("portable"):  # some models draw noise
+    with seeded(0), evaluating(net), attnzoo.use_backend("portable"):  # some models draw noise
         image = sample_image(net.in_channels, 32, 48)
         return net(image + 0.1 * torch.rand(image.shape))
 
 
 def _checked(wanted: Tensor, attempts: Iterable[Attempt]) -> tuple[float, dict[str, Any]]:
     for net, told in attempts:
-        difference = (_image(net.eval()) - wanted).abs().max().item()
+        difference = (_image(net) - wanted).abs().max().item()
         if difference <= TOLERANCE * max(1, wanted.abs().max().item()):
             return difference, told
     raise ValueError(f"as one, its image differs by {difference:.1e}")

@@ -8,6 +8,7 @@ import pytest
 import spandrel
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import attnzoo
 import restorers
@@ -203,6 +204,18 @@ def test_a_hat_is_fine_tuned_with_tea_and_then_restores(cli, file_of, tiny, tmp_
     assert {block["name"] for block in restorers.load("out").config["attention"]} == {"tea"}
 
 
+def test_a_swapped_hosts_run_resumes_to_the_same_weights(file_of, tiny, tmp_path, monkeypatch):
+    config = tiny | {"model": {"attention": "sliding"}, "init": file_of("DAT"), "steps": 2}
+    config |= {"checkpoint_every": 1, "test_data": []}
+    whole = restorers.train(config, tmp_path / "whole").net
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("restorers.training.store.Store.save_final", lambda *_: 1 / 0)
+        restorers.train(config, tmp_path / "cut")
+    assert (tmp_path / "cut/dat/seed-0/checkpoint.safetensors").exists()
+    resumed = restorers.train(config, tmp_path / "cut").net
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
 def test_an_ablation_compares_a_hosts_own_attention_with_another(
     file_of, tiny, tmp_path, brief_timing
 ):
@@ -319,6 +332,14 @@ def test_settings_that_spandrel_cannot_know_are_stated_and_pointed_out(name, tmp
     assert_same_image(restorers.load(tmp_path / name), net)
 
 
+def test_a_pruned_model_in_training_goes_back_and_is_left_as_it_was(file_of, tmp_path):
+    net = restorers.load(file_of("HAT")).train()
+    prune.l1_unstructured(net.model.layers[0].residual_group.blocks[1].mlp.fc1, "weight", 0.5)
+    restorers.export(net, tmp_path / "back.pth")
+    assert net.training
+    assert_same_image(net.eval(), in_spandrel(tmp_path / "back.pth"))
+
+
 def test_a_setting_of_training_alone_is_not_pointed_out(file_of, tmp_path):
     net = restorers.load(file_of("HAT"), drop_path_rate=0)
     assert restorers.export(net, tmp_path / "back.pth").settings == {}
@@ -337,7 +358,7 @@ def test_a_model_that_is_no_longer_that_architecture_says_why(tmp_path):
         (preset(feed_forward="gated"), "its feed_forward is gated"),
         (preset(image_skip=True), "enlarges with image_skip"),
         (preset("restormer", depths=[1, 1], num_heads=[1, 1]), "2 levels, not 4"),
-        (copy.deepcopy(hooked), "its image differs by"),
+        (hooked, "its image differs by"),
         (preset("equivariant"), "has no original layout"),
         (nn.Conv2d(3, 3, 1), "has no original layout"),
     ]:
