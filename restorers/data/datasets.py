@@ -12,7 +12,7 @@ from attnzoo.folders import data_root
 from attnzoo.suggest import unknown
 from restorers.configs.fields import PAIR_MARK, Source
 from restorers.data.catalogue import how_to_get, public_name
-from restorers.data.ground_truth import check_ground_truth
+from restorers.data.ground_truth import first_degraded
 from restorers.data.images import SUFFIXES
 from restorers.data.matching import FOLDERS, role
 
@@ -74,14 +74,25 @@ def find_datasets(
 
 
 def find_ground_truth(source: str, split: Split) -> Dataset:
-    if PAIR_MARK in source and not os.path.exists(source):
+    """`::FOLDER` names no inputs, and so vouches for files whose names look degraded."""
+    name = source.removeprefix(PAIR_MARK)
+    if PAIR_MARK in name and not os.path.exists(name):
         raise ValueError(f"{source} names pairs, but this task makes its own inputs: use pairs")
-    if source in PHOTOS:
+    if name in PHOTOS:
         folder = Path(str(resources.files("skimage"))) / "data"
-        return Dataset(source, folder, tuple(folder / name for name in PHOTOS[source]))
-    path = locate(source)
+        return Dataset(name, folder, tuple(folder / file for file in PHOTOS[name]))
+    found = _images_at(locate(name), split)
+    if name == source and (suspect := first_degraded(found.folder, found.files)):
+        raise ValueError(
+            f"{suspect} looks like degraded inputs, but this task makes its own: name a folder of "
+            f"ground truth alone, or use the task `pairs`. If it is ground truth, give the dataset "
+            f"as {PAIR_MARK}{source}"
+        )
+    return found
+
+
+def _images_at(path: Path, split: Split) -> Dataset:
     if path.is_file():
-        check_ground_truth(path.parent, [path])
         return Dataset(path.name, path.parent, (path,))
     folder = _ground_truth_in(path, split)
     images = (file for file in files_under(folder) if file.suffix.lower() in SUFFIXES)
@@ -90,7 +101,6 @@ def find_ground_truth(source: str, split: Split) -> Dataset:
         files = [file for file in files if not _DEGRADED.search(file.stem)]
     if not files:
         raise ValueError(f"no images in {folder} (looked for {', '.join(sorted(SUFFIXES))})")
-    check_ground_truth(folder, files)
     name = path.parent.name if _GROUND_TRUTH.fullmatch(path.name) else path.name
     return Dataset(name, folder, tuple(files))
 

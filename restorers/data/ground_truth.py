@@ -1,7 +1,7 @@
-"""Keeps degraded images out of a dataset that is meant to be ground truth alone."""
+"""Finds degraded images in a dataset that is meant to be ground truth alone."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -16,48 +16,49 @@ _SURE = {
 _INPUTS = r"(?i)x\d|inputs?"  # as a subfolder's whole name
 
 
-def check_ground_truth(folder: Path, files: Sequence[Path]) -> None:
+def first_degraded(folder: Path, files: Sequence[Path]) -> Path | None:
     places = defaultdict(list)
     for file in files:
         places[file.parent].append(file)
-    for path in chain(_suspect_folders(folder, places), *map(_suspect_files, places.values())):
-        raise ValueError(
-            f"{path} looks like degraded inputs, but this task makes its own: name a folder of "
-            "ground truth alone, or use the task `pairs`. If it is ground truth, rename it or "
-            "what lies beside it"
-        )
+    return next(chain(_folders(folder, places), *map(_files, places.values())), None)
 
 
-def _suspect_folders(folder: Path, places: dict[Path, list[Path]]) -> Iterator[Path]:
-    def kind(path: Path) -> str | None:
-        return role(path.name, _SURE) or role(path.name, FOLDERS)
+def _kind(folder: Path) -> str | None:
+    return role(folder.name, _SURE) or role(folder.name, FOLDERS)
 
-    named = folder.parent if re.fullmatch(r"[xX]\d", folder.name) else folder
-    beside = map(kind, named.parent.glob("*/"))
-    if kind(named) == "input" and (role(named.name, _SURE) or "target" in beside):
+
+def _folders(top: Path, places: dict[Path, list[Path]]) -> Iterator[Path]:
+    named = top.parent if re.fullmatch(r"[xX]\d", top.name) else top
+    beside = map(_kind, named.parent.glob("*/"))
+    if _kind(named) == "input" and (role(named.name, _SURE) or "target" in beside):
         yield named
-    inner = {each for place in places for each in (place, *place.parents) if folder in each.parents}
-    split = {each.parent for each in inner if kind(each) == "target"}
-    for path in sorted(each for each in inner if kind(each) != "target"):
-        if path.parent in split or role(path.name, _SURE) or re.fullmatch(_INPUTS, path.name):
+    pictures: dict[Path, Counter[str]] = defaultdict(Counter)  # those under each folder
+    for place, files in places.items():
+        numbers = [re.sub(r"\D", "", bare(file.stem)) or bare(file.stem) for file in files]
+        for above in (place, *place.parents):
+            pictures[above].update(numbers)
+    kinds = {path: _kind(path) for path in sorted(pictures) if top in path.parents}
+    truths = {path.parent: path.name for path in kinds if kinds[path] == "target"}
+    for path in (path for path in kinds if kinds[path] != "target"):
+        kind, truth = kinds[path], truths.get(path.parent, "")
+        # `rain` may be a subject, and `OST` beside `DF2K_HR` another dataset.
+        again = sum(pictures[top][number] > count for number, count in pictures[path].items())
+        paired = (kind and truth) or ((kind or truth) and 2 * again > len(pictures[path]))
+        if paired or truth.isalnum() or role(path.name, _SURE) or re.fullmatch(_INPUTS, path.name):
             yield path
-        elif kind(path) == "input":  # `rain` is a subject, unless its pictures come again
-            numbers: dict[bool, set[str]] = {True: set(), False: set()}
-            for file in chain(*places.values()):
-                numbers[path in file.parents].add(re.sub(r"\D", "", file.stem) or bare(file.stem))
-            if numbers[True] <= numbers[False]:
-                yield path
-    yield from (places[place][0] for place in sorted(split & places.keys()))
+    yield from (places[place][0] for place in sorted(truths.keys() & places.keys()))
 
 
-def _suspect_files(files: list[Path]) -> Iterator[Path]:
+def _files(files: list[Path]) -> Iterator[Path]:
     """Of one folder. A mark counts if it is common there, or alone tells two files apart."""
-    sure = {file: role(file.stem, _SURE) for file in files}
-    common = 10 * sum(map(bool, sure.values())) >= len(files)
-    kinds = {file: sure[file] or role(file.stem, FILES | {"shrunk": r".+x\d"}) for file in files}
-    twins = defaultdict(set)
-    for file in files:
-        twins[bare(file.stem)].add(kinds[file])
+    sure = {file: kind for file in files if (kind := role(file.stem, _SURE))}
+    kinds = {file: sure.get(file) or role(file.stem, FILES | {"x": r".+x\d"}) for file in files}
+    twins = Counter(name for name, _ in {(bare(file.stem), kinds[file]) for file in files})
+    marked = {bare(file.stem) for file in files if file in sure or twins[bare(file.stem)] > 1}
+    # Among other names, one `porsche_gt`, or one `low_tide` with its `high_tide`, is chance.
+    weak = all(kind == "target" and twins[bare(file.stem)] == 1 for file, kind in sure.items())
+    if weak and len(marked) == 1 and not all(min(marked) in name for name in twins):
+        return
     for file in sorted(files, key=lambda file: kinds[file] is None):
-        if kinds[file] != "target" and (common or len(twins[bare(file.stem)]) > 1):
+        if kinds[file] != "target" and (10 * len(sure) >= len(files) or twins[bare(file.stem)] > 1):
             yield file

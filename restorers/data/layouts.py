@@ -34,7 +34,7 @@ class _Side:
 
 def holds_pairs(source: str, scale: int) -> bool:
     if PAIR_MARK in source or source in PHOTOS:
-        return PAIR_MARK in source
+        return PAIR_MARK in source.removeprefix(PAIR_MARK)
     return any(side.role != "target" for side in _sides(_root(source), scale))
 
 
@@ -88,7 +88,8 @@ def _named_sides(source: str, roles: list[str]) -> list[_Side]:
     if len(set(folders)) < len(folders):
         raise ValueError(f"{source} names one folder twice")
     if [role(folder.name, FOLDERS) for folder in folders] == roles[::-1]:
-        raise ValueError(f"{source} has the ground truth first: write {PAIR_MARK.join(roles)}")
+        order = PAIR_MARK.join(roles)
+        raise ValueError(f"{source} has the ground truth first: write {order}, or rename them")
     return [_filled(_Side(*each), folders) for each in zip(roles, folders, strict=True)]
 
 

@@ -15,13 +15,13 @@ FOLDERS = {
     "input": rf"({_INPUT}|synthetic|inputc)s?(_crops)?|(.*[_ -])?(lq|lr|lrbic)(x\d)?([_ -].*)?",
     "target": rf"({_TARGET})s?(_crops)?|.*[_ -](hr|gt)",
 }
-FILES = {  # SIDD's marks are in the middle, and PolyU's are `real` and `mean`
-    "input": rf"({_INPUT})[_ -].+|.+[_ -]({_INPUT}|real|noisy[_ -].+)",
+FILES = {  # SIDD's marks are in the middle, PolyU's are `real` and `mean`, RealSR's `LR4`
+    "input": rf"({_INPUT})[_ -].+|.+[_ -]({_INPUT}|real|lr\d|noisy[_ -].+)",
     "target": rf"({_TARGET})[_ -].+|.+[_ -]({_TARGET}|mean|gt[_ -].+)",
 }
 _MARKS = re.compile(
     rf"^({_INPUT}|{_TARGET})[_ -]|[_ -](noisy|gt)(?=[_ -])"
-    rf"|([_ -]({_INPUT}|{_TARGET}|real|mean|l|r))?(_?x\d)?$"
+    rf"|([_ -]({_INPUT}|{_TARGET}|real|mean|lr\d|l|r))?(_?x\d)?$"
 )
 _FARTHEST_FRAME = 2  # in all 500 of DPDD's pairs
 

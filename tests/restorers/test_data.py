@@ -144,6 +144,11 @@ def test_unclear_or_empty_folders_are_refused(tmp_path):
         ("noisy/a.png", "noisy", "noisy"),
         ("input/a.png target/a.png", "input", "input"),
         ("LR_bicubic/X4/a.png", "LR_bicubic/X4", "LR_bicubic"),
+        ("baby_HR.png baby_bicubic.png baby_SRCNN.png", "", "baby_SRCNN.png"),
+        ("a.png a_gt.png b.png", "", "a.png"),
+        ("a_low.png a_high.png b_low.png b_high.png c.png", "", "a_low.png"),
+        ("a/data/1_0.8.png a/gt/1.png", "", "a/data"),
+        ("a/my_in/1.png a/my_in/2.png a/my_in/3.png a/my_gt/1.png a/my_gt/2.png", "", "a/my_in"),
     ],
 )
 def test_inputs_are_never_taken_for_ground_truth(tmp_path, names, source, named):
@@ -165,11 +170,34 @@ def test_inputs_are_never_taken_for_ground_truth(tmp_path, names, source, named)
         ("a/HR/1.png b/HR/1.png", ""),
         ("input/a.png", "input"),
         ("HR/x4/a.png", "HR/x4"),
+        ("low_tide.png high_tide.png beach.jpg", ""),
+        ("rainy_day.jpg day.jpg night.jpg", ""),
+        ("porsche_gt.jpg beach.jpg", ""),
+        ("DIV2K_train_HR_sub/0001_s001.png Flickr2K_sub/000001_s001.png", ""),
+        ("a/DF2K_HR/0001.png a/OST/sky_1.png", ""),
+        ("blur_study/a.png blur_study/b.png", "blur_study"),
     ],
 )
 def test_a_word_in_an_honest_name_is_no_mark(tmp_path, names, source):
     touch(tmp_path, *names.split())
     assert len(listed(tmp_path / source)[1]) == len(names.split())
+
+
+def test_a_refusal_says_how_to_vouch_for_misleading_names(tmp_path):
+    touch(tmp_path, "clear/1.png", "rain/1.png")
+    with pytest.raises(ValueError, match="give the dataset as ::") as refusal:
+        find_datasets(tmp_path)
+    vouched = str(refusal.value).rpartition(" as ")[2]
+    assert listed(vouched) == (tmp_path.name, ["clear/1.png", "rain/1.png"])
+    found = TASKS["all-in-one"]().find(vouched, "train")
+    assert len(found.files) == 2 and not found.inputs
+
+
+def test_realsr_is_read_as_pairs(tmp_path):
+    touch(tmp_path, *(f"Canon_00{n}_{mark}.png" for n in "12" for mark in ("HR", "LR4")))
+    found = TASKS["pairs"](scale=4).find(str(tmp_path), "test")
+    assert [path.stem for path in found.files] == ["Canon_001_HR", "Canon_002_HR"]
+    assert [path.stem for (path,) in found.inputs] == ["Canon_001_LR4", "Canon_002_LR4"]
 
 
 def test_original_is_the_ground_truth_only_if_nothing_else_is(tmp_path):
