@@ -173,9 +173,8 @@ def _dpi(tags: Mapping[int, Any]) -> tuple[float, float] | None:
 def _avif_colours(data: bytes) -> png.Chunks:
     """Pillow passes over the codes that mark a wide gamut or HDR. PNG has the same ones."""
     found = re.search(rb"colrnclx\0(.)\0(.)", data, re.S)
-    if not found or (found[1] in b"\1\2" and found[2] in b"\1\2\6\15"):  # sRGB, or unspecified
-        return {}
-    return {b"cICP": found[1] + found[2] + b"\0\1"}
+    chunks = {b"cICP": found[1] + found[2] + b"\0\1"} if found else {}
+    return chunks if png.needs_cicp(chunks) else {}
 
 
 def _in_grey_or_rgb(image: Image.Image) -> tuple[np.ndarray, bytes | None]:

@@ -18,6 +18,8 @@ _UNIT = 100_000  # of gAMA and cHRM
 _SRGB_GAMMA = 1 / 2.2
 _SRGB_CHROMATICITIES = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
 _SRGB_CICP = bytes([1, 13, 0, 1])
+# Codes of ITU-T H.273: unspecified, sRGB's, and those of SD and HD video.
+_USUAL_PRIMARIES, _USUAL_TRANSFERS = bytes([1, 2, 5, 6, 7]), bytes([1, 2, 4, 5, 6, 7, 13, 14, 15])
 
 
 def colour_chunks(data: bytes) -> Chunks:
@@ -47,12 +49,14 @@ def with_chunks(data: bytes, chunks: Chunks) -> bytes:
 
 
 def needs_cicp(chunks: Chunks) -> bool:
-    return chunks.get(b"cICP", _SRGB_CICP) != _SRGB_CICP
+    """Whether the codes mark HDR or a wide gamut. FFmpeg gives plain video's frames some too."""
+    codes = chunks.get(b"cICP", _SRGB_CICP)
+    return codes[:1] not in _USUAL_PRIMARIES or codes[1:2] not in _USUAL_TRANSFERS
 
 
 def as_profile(chunks: Chunks, channels: int) -> bytes | None:
     """`gAMA` and `cHRM` as an ICC profile. None if they mean sRGB, are overruled or are damaged."""
-    if b"sRGB" in chunks or b"cICP" in chunks or b"gAMA" not in chunks:
+    if b"sRGB" in chunks or chunks.get(b"cICP") == _SRGB_CICP or b"gAMA" not in chunks:
         return None
     with suppress(ValueError, ZeroDivisionError, imagecodecs.CmsError):
         gamma = int.from_bytes(chunks[b"gAMA"]) / _UNIT

@@ -66,6 +66,9 @@ def plain_samples(page: TiffPage) -> np.ndarray:
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         samples[..., 0] = peak - samples[..., 0]
     if alpha == EXTRASAMPLE.ASSOCALPHA:
-        gain = np.float32(peak) / samples[..., colours:].clip(1)
-        samples[..., :colours] = np.rint(samples[..., :colours] * gain).clip(0, peak)
+        values, opacity = samples[..., :colours], samples[..., colours:].clip(1)
+        if dtype is np.uint8:  # Pillow's values, since a run is known by its images' digests
+            values[:] = (values * np.uint16(peak) // opacity).clip(0, peak)
+        else:
+            values[:] = np.rint(values * (np.float32(peak) / opacity)).clip(0, peak)
     return samples

@@ -498,6 +498,21 @@ def test_hdr_is_written_only_where_it_can_be_marked(restored, tmp_path, photo):
         restored("a.avif", "a.jpg")
 
 
+@pytest.mark.parametrize("codes", [(1, 1), (6, 6), (5, 2)])
+def test_a_frame_of_plain_video_is_no_hdr(restored, tmp_path, codes):
+    frame = raw_png(noise(9, 7, 3), (b"cICP", bytes([*codes, 0, 1])), gamma(0.50994))
+    (tmp_path / "a.png").write_bytes(frame)
+    assert Image.open(restored("a.png", "a.jpg")).info["icc_profile"]
+
+
+def test_a_premultiplied_tiff_has_pillows_values(tmp_path):
+    samples = np.random.default_rng(0).integers(256, size=(9, 7, 4), dtype=np.uint8)
+    samples[..., :3] = np.minimum(samples[..., :3], samples[..., 3:])
+    tifffile.imwrite(tmp_path / "a.tif", samples, photometric="rgb", extrasamples=["assocalpha"])
+    theirs = np.array(Image.open(tmp_path / "a.tif"))[..., :3]
+    assert np.array_equal(read_photo(tmp_path / "a.tif").pixels, theirs)
+
+
 def test_16_bit_grey_with_alpha_keeps_its_profile(restored):
     linear = profile_of(b"GRAY", b"XYZ ", b"kTRC", b"curv" + bytes(8))
     layout = {"photometric": "minisblack", "planarconfig": "contig", "extrasamples": [2]}
