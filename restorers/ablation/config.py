@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Label, Seed, Sources, listed
 from restorers.models.baselines import BICUBIC
-from restorers.training.config import ExperimentConfig, TrainConfig
+from restorers.training.config import LARGEST_PATCH, ExperimentConfig, TrainConfig
 
 _FILES = ("results.csv", "results.html", "results.md", "results.tex", "runs.csv", "sets.csv")
 
@@ -35,7 +35,7 @@ class AblationConfig(ExperimentConfig):
     seeds: Annotated[list[Seed], BeforeValidator(listed)] = Field([0, 1, 2], min_length=1)
     rows: Annotated[dict[Label, Any], BeforeValidator(labelled)] = Field(min_length=1)
     baseline: str | None = None
-    latency_size: PositiveInt = 64
+    latency_size: PositiveInt = Field(64, le=LARGEST_PATCH)
     diagnostics: bool = True
 
     @model_validator(mode="after")

@@ -78,6 +78,7 @@ def test_paths_beside_the_config_are_found_from_anywhere(tmp_path):
         ("w16:", "bicubic:", "taken by the report"),
         ("baseline: w8", "baseline: w9", "unknown baseline 'w9'"),
         ("[0, 1, 2]", "[0, 0]", "repeats a seed"),
+        ("lr:", "latency_size: 100000\nlr:", "latency_size: .* less than or equal to 2048"),
         ("  w8:", "\tw8:", "line 9"),
         ("lr:", "stages: [{strat: 1}]\nlr:", "did you mean 'start'"),
     ],
