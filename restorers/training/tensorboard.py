@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 from attnzoo.counting import evaluating
+from restorers.data.datasets import readable
 from restorers.training.step import as_float
 
 SAMPLES, _LARGEST_SIDE = 3, 192
@@ -19,6 +20,8 @@ _TAGS = {"loss": "train/loss", "lr": "train/lr"}
 
 def open_writer(folder: Path, first_step: int) -> SummaryWriter:
     """TensorBoard forgets what the folder holds from `first_step` on."""
+    if (name := readable(str(folder))) != str(folder):  # safetensors needs this too
+        raise ValueError(f"{name} is not UTF-8, as a run's path must be: choose another --out")
     writer = SummaryWriter(str(folder), purge_step=first_step)
     # Its reader ignores a folder's first restart, and older files may hold none.
     restart = Event(session_log=SessionLog(status=SessionLog.START))

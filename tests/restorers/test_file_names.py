@@ -47,3 +47,9 @@ def test_an_ablation_reports_them(cli, tmp_path, latin):
     assert r"\\xe9t\\xe9" in written["results.md"]
     record = json.loads((out / "window/seed-0/run.json").read_text("utf-8"))
     assert record["identity"]["data"][-1].startswith("no\udcebl.png:")  # as 0.2.1 recorded it
+
+
+def test_such_an_output_folder_is_refused_before_any_step(cli, tmp_path, latin):
+    done = cli("train", "tiny.yaml", "-o", os.fsdecode(b"r\xe9sultats"), *latin)
+    assert done.status == 1 and r"error: r\xe9sultats" in done.err and "not UTF-8" in done.err
+    assert not list(tmp_path.rglob("log.jsonl"))
