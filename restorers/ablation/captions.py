@@ -1,5 +1,6 @@
 """The finding in one sentence, and the notes that say how the figures were made."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from restorers.ablation.config import AblationConfig
-from restorers.ablation.statistics import CONFIDENCE, metrics_in
+from restorers.ablation.intervals import CONFIDENCE, POWER
+from restorers.ablation.statistics import metrics_in
 from restorers.data.datasets import readable
 
 Line = dict[Any, Any]  # of results.csv
@@ -75,13 +77,17 @@ def notes(
     metrics = f"{', '.join(others)} and {last}"
     sets = ", ".join(runs["test_set"].unique())
     scored = f"{metrics} are for {sets} ({conditions.protocol})"
+    rivals = results[1:].dropna(subset="detectable_gain")
+    corrected = f", corrected for {len(rivals)} comparisons" if len(rivals) > 1 else ""
     lines = [
         f"Each row trained for {study.steps} steps on {data}, for {conditions.task}.",
         f"{scored}: mean ± standard deviation over {seeds} seeds." if seeds > 1 else f"{scored}.",
-        f"Gain is PSNR over {baseline}, paired by seed, ± its {CONFIDENCE:.0%} interval; "
-        "it is within noise when that interval holds 0."
+        f"Gain is PSNR over {baseline}, paired by seed, ± its {CONFIDENCE:.0%} interval"
+        f"{corrected}; it is within noise when that interval holds 0."
         if seeds > 1
         else f"Gain is PSNR over {baseline}. One seed can't tell a gain from noise.",
+        *_sensitivity(rivals),
+        *_tied_controls(study, rivals, baseline),
         f"MACs, latency and peak memory are for one {cost['input_size']} input in "
         f"{cost['dtype']} on {cost['device']}.",
     ]
@@ -95,3 +101,26 @@ def notes(
         )
     lines += [f"{row} could not be diagnosed: {why}" for row, why in conditions.undiagnosed.items()]
     return lines
+
+
+def _sensitivity(rivals: pd.DataFrame) -> Iterator[str]:
+    gains = rivals.set_index("attention")["detectable_gain"]
+    if len(gains):
+        typical, worst = f"{gains.median():.3f} dB", f"{gains.max():.3f} dB"
+        by_row = f" for the median row, and {worst} for {gains.idxmax()}" * (typical != worst)
+        yield (
+            f"The smallest gain that this study would find {POWER:.0%} of the time is about "
+            f"{typical}{by_row}."
+        )
+
+
+def _tied_controls(study: AblationConfig, rivals: pd.DataFrame, baseline: str) -> Iterator[str]:
+    if study.is_control(baseline):
+        return
+    for row in rivals.to_dict("records"):
+        if study.is_control(row["attention"]) and row["verdict"] != "worse":
+            verb = "beats" if row["verdict"] == "better" else "ties with"
+            yield (
+                f"The control {row['attention']}, which mixes no pixels, {verb} {baseline}, so "
+                "this study can't rank attention. Add steps or seeds, or choose a harder task."
+            )

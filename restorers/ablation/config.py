@@ -1,9 +1,11 @@
 """The config of an ablation: an experiment, with rows and seeds."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+import attnzoo
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Label, Seed, Sources, listed
 from restorers.models.baselines import BICUBIC
@@ -52,6 +54,12 @@ class AblationConfig(ExperimentConfig):
         if "attention" in self.model:
             raise ValueError("in an ablation the attention goes in `rows`, not in `model`")
         return self
+
+    def is_control(self, label: str) -> bool:
+        """Whether the row's every block is `none`."""
+        blocks = listed(self.rows[label] or label)
+        names = (block["name"] if isinstance(block, Mapping) else block for block in blocks)
+        return all(name.lower() in ("none", *attnzoo.info("none").aliases) for name in names)
 
     def run(self, label: str, seed: int) -> TrainConfig:
         shared = {key: getattr(self, key) for key in ExperimentConfig.known_keys()}

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from restorers.ablation import columns, curves, plots
 from restorers.ablation.crops import Comparisons
+from restorers.ablation.intervals import CONFIDENCE
 from restorers.ablation.results import Ablation
-from restorers.ablation.statistics import CONFIDENCE, seed_gains
+from restorers.ablation.statistics import seed_gains
 from restorers.configs.parsing import as_yaml
 from restorers.devices import versions
 

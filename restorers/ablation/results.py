@@ -10,6 +10,8 @@ import pandas as pd
 from restorers.ablation import captions, statistics
 from restorers.ablation.config import AblationConfig
 
+_LAST_COLUMNS = ["detectable_gain"]
+
 
 @dataclass(frozen=True)
 class Ablation:
@@ -51,6 +53,9 @@ def summarise(
         line["block"] = block if isinstance(block, str) else json.dumps(block)
         lines.append(line | properties.get(label, {}))
     results = pd.DataFrame(lines)
+    for frame in (results, sets):  # a program may read the older columns by their place
+        for column in frame.columns.intersection(_LAST_COLUMNS):
+            frame[column] = frame.pop(column)
     finding = captions.finding(results, baseline)
     notes = captions.notes(study, conditions, results, runs, baseline)
     return Ablation(

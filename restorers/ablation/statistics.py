@@ -3,24 +3,32 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
+from restorers.ablation.intervals import gains_over_first
 from restorers.metrics import METRICS
 
-CONFIDENCE = 0.95
+
+def compare(gains: dict[str, pd.Series]) -> dict[str, dict[str, Any]]:
+    """From each row's gain at each seed. The intervals hold for all of these rows at once."""
+    if not gains:
+        return {}
+    by_seed = np.array(list(gains.values()))
+    found = gains_over_first(np.vstack([np.zeros_like(by_seed[0]), by_seed]))
+    return {
+        label: {"psnr_gain": gain, "psnr_gain_margin": margin, "verdict": _verdict(gain, margin)}
+        | {"detectable_gain": detectable}
+        for label, gain, margin, detectable in zip(
+            gains, found.mean, found.margin, found.detectable, strict=True
+        )
+    }
 
 
-def compare(gains: pd.Series) -> dict[str, Any]:
-    """A paired t-test on the gain at each seed: rows share a seed's batches and first weights."""
-    gain, margin = gains.mean(), stdtrit(len(gains) - 1, (1 + CONFIDENCE) / 2) * gains.sem()
-    if len(gains) < 2:
-        verdict = "needs 2 seeds"
-    elif abs(gain) > margin:
-        verdict = "better" if gain > 0 else "worse"
-    else:
-        verdict = "within noise"
-    return {"psnr_gain": gain, "psnr_gain_margin": margin, "verdict": verdict}
+def _verdict(gain: float, margin: float) -> str:
+    if math.isnan(margin):
+        return "needs 2 seeds"
+    return "within noise" if abs(gain) <= margin else "better" if gain > 0 else "worse"
 
 
 def metrics_in(frame: pd.DataFrame) -> list[str]:
@@ -39,15 +47,18 @@ def seed_gains(runs: pd.DataFrame, baseline: str) -> dict[str, pd.Series]:
 def summary(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """A line for each row: the mean over the datasets in `runs`, then over seeds."""
     gains = seed_gains(runs, baseline)
+    unknown = dict.fromkeys(["psnr_gain_margin", "detectable_gain"], math.nan)
+    compared = {baseline: {"psnr_gain": 0.0, **unknown, "verdict": "baseline"}}
+    del gains[baseline]
+    for untrained in runs["attention"][runs["seed"].isna()].unique():  # no rival, so it is apart
+        compared |= compare({untrained: gains.pop(untrained)})
+    compared |= compare(gains)
     lines = []
     for label, seeds in _by_seed(runs).items():
         line: dict[str, Any] = {"attention": label}
         for metric in metrics_in(runs):
             line |= {metric: seeds[metric].mean(), f"{metric}_std": seeds[metric].std()}
-        line |= compare(gains[label]) | {"seeds": len(seeds.index.dropna())}
-        if label == baseline:
-            line |= {"psnr_gain_margin": math.nan, "verdict": "baseline"}
-        lines.append(line)
+        lines.append(line | compared[label] | {"seeds": len(seeds.index.dropna())})
     return pd.DataFrame(lines)
 
 

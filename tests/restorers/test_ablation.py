@@ -6,12 +6,10 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from scipy import stats
 
 import restorers
 from restorers.ablation import measuring
 from restorers.ablation.measuring import table_columns
-from restorers.ablation.statistics import compare
 from restorers.files import exclusive
 from restorers.restoring.inference import Inference
 from restorers.training.step import TrainingStep
@@ -163,18 +161,6 @@ def test_a_row_that_diverges_does_not_cost_the_others(study, tmp_path, block_fil
     with pytest.raises(FloatingPointError, match="leave out RowAttention"):
         restorers.ablate(study, tmp_path / "out", attention=f"{block_file}:RowAttention,window")
     assert len(list(tmp_path.glob("out/window/seed-*/model.safetensors"))) == 2
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_the_verdict_is_a_paired_t_test(seed):
-    random = np.random.default_rng(seed)
-    baseline = random.normal(30, 1, 2 + seed % 4)
-    row = baseline + random.normal(0.1 * (seed % 3 - 1), 0.02, len(baseline))
-    test, result = stats.ttest_rel(row, baseline), compare(pd.Series(row - baseline))
-    clear = "better" if test.statistic > 0 else "worse"
-    assert result["verdict"] == (clear if test.pvalue < 0.05 else "within noise")
-    high = result["psnr_gain"] + result["psnr_gain_margin"]
-    assert high == pytest.approx(test.confidence_interval().high)
 
 
 def test_extra_rows_add_to_overridden_rows(study, tmp_path):

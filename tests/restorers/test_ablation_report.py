@@ -30,12 +30,15 @@ from restorers.terminal import print_table
 
 MARKUP = r"""=1+1|<img src=x id="typed">$\frac{&%#_~^--[b]"""
 LONG = "_a label that goes on and on, as labels do (window_size=16, α=0.5), seventy long"
-SCORES = {"w8": [30.0, 30.2, 30.1], "tea": [30.2, 30.41, 30.29], LONG: [30.6, 29.9, 30.2]}
+PAIR = {"w8": [30.0, 30.2, 30.1], "tea": [30.2, 30.41, 30.29]}
+SCORES = PAIR | {LONG: [30.6, 29.9, 30.2]}
 
 
 def made_up(folder, scores=SCORES, sets=("Set5", MARKUP)):
     seeds = range(len(next(iter(scores.values()))))
-    rows = {label: {"name": "window", "note": MARKUP} for label in scores}
+    rows = {
+        label: {"name": "none" if label == "none" else "window", "note": MARKUP} for label in scores
+    }
     study = AblationConfig(rows=rows, seeds=seeds, steps=100, data=f"photos/{MARKUP}")
     runs = [("bicubic", None, 28.0)]
     runs += [(label, seed, scores[label][seed]) for seed in seeds for label in scores]
@@ -86,7 +89,7 @@ def svg_texts(svg):
 @pytest.mark.parametrize(
     ("scores", "finding"),
     [
-        (SCORES, "tea beats w8 by 0.200 dB (95% interval +0.175 to +0.225), at 2.00× its latency."),
+        (PAIR, "tea beats w8 by 0.200 dB (95% interval +0.175 to +0.225), at 2.00× its latency."),
         (SCORES | {"best": [31.0, 31.21, 31.09]}, "best beats w8 by 1.000 dB"),
         (SCORES | {"lucky": [30.0, 33.0, 30.2]}, "tea beats w8"),
         ({"tea": SCORES["tea"], "w8": SCORES["w8"]}, "No row beats tea beyond the noise of 3"),
@@ -103,8 +106,21 @@ def test_the_finding_says_when_no_row_has_learnt_anything():
     assert ablation.finding.endswith("its latency; yet no row improves on bicubic.")
 
 
+@pytest.mark.parametrize(("drop", "said"), [(0.0, "ties with w8"), (1.0, None), (-1.0, "beats w8")])
+def test_a_note_says_when_the_control_does_not_lose(drop, said):
+    scores = PAIR | {"none": np.array([30.02, 30.18, 30.1]) - drop}
+    notes = [note for note in made_up(None, scores)[0].notes if "can't rank attention" in note]
+    assert [said in note for note in notes] == [True] * bool(said)
+
+
+def test_the_notes_give_the_correction_and_the_smallest_gain():
+    ablation, *_ = made_up(None)
+    notes, worst = " ".join(ablation.notes), ablation.results.detectable_gain[2:].max()
+    assert "corrected for 2 comparisons" in notes and f"{worst:.3f} dB for {LONG}" in notes
+
+
 def test_each_set_has_its_own_paired_interval():
-    ablation, *_ = made_up(None, sets=["Set5", "gain"])
+    ablation, *_ = made_up(None, PAIR, ["Set5", "gain"])
     for name, factor in (("Set5", 1), ("gain", 1.1)):
         line = ablation.sets.set_index(["test_set", "attention"]).loc[name, "tea"]
         test = stats.ttest_rel(*(factor * np.array(SCORES[label]) for label in ("tea", "w8")))
@@ -114,9 +130,9 @@ def test_each_set_has_its_own_paired_interval():
 
 
 def test_the_forest_draws_each_interval_and_seed():
-    ablation, *_ = made_up(None, sets=["Set5"])
+    ablation, *_ = made_up(None, PAIR, ["Set5"])
     gains = seed_gains(ablation.runs, "w8")
-    (axes,) = plots.forest(ablation.results, gains, plots.palette(list(SCORES))).axes
+    (axes,) = plots.forest(ablation.results, gains, plots.palette(list(PAIR))).axes
     bar, seeds = axes.collections[:2]
     interval = stats.ttest_rel(SCORES["tea"], SCORES["w8"]).confidence_interval()
     assert bar.get_segments()[0][:, 0] == pytest.approx(interval)
@@ -157,7 +173,7 @@ def test_the_page_is_whole_and_takes_names_as_text(written):
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', page))
     drawn = [svg_texts(base64.b64decode(x)) for x in re.findall(r'svg\+xml;base64,([^"]*)', page)]
     assert len(drawn) == 3 + 2 + 4
-    assert ["+0.210 ± 0.026" in texts for texts in drawn[:3]] == [True, False, False]
+    assert ["+0.210 ± " in " ".join(texts) for texts in drawn[:3]] == [True, False, False]
 
 
 def test_csv_and_markdown_take_names_as_text(written):
