@@ -1,7 +1,6 @@
 """The fusions for our blocks. Each gives its block's formula, or None to let that run."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..blocks.adaptive import Offsets
 from ..blocks.downsampled import Polyphase, Slots
 from ..blocks.order import padded
 from ..dispatch.fusable import FUSIONS
-from ..ops import channel_attention, window_attention
+from ..ops import channel_attention
 from ..ops.box import Box
 from . import operators
 from .layers import read_depthwise
@@ -37,6 +36,7 @@ _PADS_HEADS = (
     blocks.TopKAttention,
 )
 _WINDOWS, _RUNS = blocks.WindowAttention.attend, blocks.CategoryAttention.attend
+_GRIDS = blocks.GridAttention.attend
 
 
 def _projections(block: Any) -> tuple[Linear, Linear] | None:
@@ -84,8 +84,10 @@ def _qkv_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | None:
         return operators.window_layer(*layer, block.bias, box, float(block.scale))
     if attend is _RUNS:  # its temperature goes into the weights, and not into every query
         qkv = _scale_queries(projections[0], block.temperature())
-        runs = partial(window_attention, window_size=block.run, scale=1.0)
-        return operators.attention_layer(x, norm, qkv, *layer[3:], runs)
+        return operators.window_layer(x, norm, qkv, *layer[3:], None, Box.fixed(block.run), 1.0)
+    if attend is _GRIDS and block.scale is not None:
+        box = Box.fixed(block.window_size, dilation=block.dilation or 1)
+        return operators.window_layer(*layer, block.grid_bias, box, float(block.scale))
     return operators.attention_layer(
         *layer, lambda q, k, v: block.attend(*_qk_norm(block, heads, q, k), v)
     )

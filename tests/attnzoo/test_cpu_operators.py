@@ -130,6 +130,10 @@ def test_window_layer(seed):
     window, heads = draw.choice([4, 5, 7, 8, 9, 16, 24]), draw.randint(1, 3)
     dim, shift = heads * draw.choice([1, 5, 10, 16, 33]), draw.randrange(window) * (seed % 2)
     block = trained(WindowAttention(dim, num_heads=heads, window_size=window, shift=shift))
+    if seed >= 28:
+        block.window_size = window = (window, draw.choice([4, 6, 11, 16]))
+        block.shift = shift = (shift, draw.randrange(window[1]))
+        block.bias.data = torch.randn(Box.fixed(window).bias_shape(heads))
     for layer, odds in ((block, 0.2), (block.qkv, 0.3), (block.proj, 0.3)):
         layer.bias = None if draw.random() < odds else layer.bias
     norm = trained(nn.LayerNorm(dim, eps=1e-2)) if seed % 3 else None

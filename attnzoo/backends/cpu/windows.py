@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...fusion.padding import Padding
 from ...fusion.weights import Linear, Norm
-from ...ops.box import Box
+from ...ops.box import Box, Span
 from ..eager import dense
 from .attention_kernels import exponentiate, finite_peak
 from .backend import CPU, why_not_float32
@@ -37,19 +37,22 @@ from .simd import (
     whole_vectors,
 )
 
-WINDOWS = range(4, 25)  # a smaller one leaves lanes empty, and a larger one outgrows the cache
+PIXELS = range(16, 577)  # a smaller window leaves lanes empty, and a larger outgrows the cache
 WIDEST = 512  # channels, beyond which the weights do
+
+
+class Side(NamedTuple):
+    length: int
+    window: int
+    offset: int
+    count: int  # of windows
 
 
 class WindowJob(NamedTuple):
     qkv: Layer  # `panels` is the weight as it is
     proj: Layer
-    height: int
-    width: int
-    window: int
-    offset: int
-    down: int  # how many windows there are
-    across: int
+    rows: Side
+    columns: Side
     heads: int
     scale: float
     biases: Any  # `_by_key_column` for the first window of a row, those within, and the last
@@ -63,19 +66,19 @@ class WindowJob(NamedTuple):
 @Kernel
 def _forward(task, arguments):
     job, x, y = arguments[0]
-    column, row = task % job.across, task // job.across % job.down
-    top, rows = _span(job, row, job.height)
-    left, columns = _span(job, column, job.width)
+    above, column = divmod(task, job.columns.count)
+    image, row = divmod(above, job.rows.count)
+    (top, rows), (left, columns) = _span(job.rows, row), _span(job.columns, column)
     dim, count = job.qkv.inputs, rows * columns
-    padded, line = whole_vectors(dim), job.width * dim
-    corner = (task // job.across // job.down * job.height + top) * line + left * dim
+    padded, line = whole_vectors(dim), job.columns.length * dim
+    corner = (image * job.rows.length + top) * line + left * dim
 
     for i in range(rows):
         activate(job.qkv, x + (corner + i * line), job.pixels + i * columns * padded, columns)
     fill(job.pixels + count * padded, (whole_vectors(count) - count) * padded, 0)
     _transpose_all(job.lanes, job.step, job.pixels, padded, count, dim)
     _project(job.qkv, job.lanes, job.packed, job.step, count)
-    bias = job.biases[0 if column == 0 else 2 if column + 1 == job.across else 1]
+    bias = job.biases[0 if column == 0 else 2 if column + 1 == job.columns.count else 1]
     for head in range(job.heads):
         for i in range(rows * head // job.heads, rows * (head + 1) // job.heads):
             prefetch_run(y + (corner + i * line), 0, columns * dim)
@@ -95,10 +98,10 @@ def _forward(task, arguments):
 
 
 @inline
-def _span(job, index, length):
+def _span(side, index):
     """Where a window starts along one axis, and how much of it is on the map."""
-    start = index * job.window - job.offset
-    return max(start, 0), min(start + job.window, length) - max(start, 0)
+    start = index * side.window - side.offset
+    return max(start, 0), min(start + side.window, side.length) - max(start, 0)
 
 
 @function
@@ -120,7 +123,7 @@ def _project(layer, source, target, step, count):
 @inline
 def _attend(job, head, first, rows, columns, bias):
     """Writes one head's result to `job.lanes`, for a PANEL of queries from `first` on."""
-    size, count, side = job.qkv.inputs // job.heads, rows * columns, 2 * job.window - 1
+    size, count, side = job.qkv.inputs // job.heads, rows * columns, 2 * job.rows.window - 1
     queries, part = min(PANEL, count - first), job.qkv.inputs * job.step
     q, out = job.packed + head * size * job.step, job.lanes + (head * size * job.step + first)
     weights, shares = (job.weights, PANEL), job.pixels
@@ -128,7 +131,7 @@ def _attend(job, head, first, rows, columns, bias):
     for lane in range(0, queries, LANES):
         peak = splat(q, -math.inf)
         for i in range(rows):
-            row = bias + ((head * columns * side + job.window - 1 - i) * columns + first + lane)
+            row = bias + ((head * columns * side + side // 2 - i) * columns + first + lane)
             for j in range(columns):
                 key = job.weights + ((i * columns + j) * PANEL + lane)
                 logit = load(key) * job.scale + load(row + j * side * columns)
@@ -161,9 +164,9 @@ def _why_not(
     (heads, bias, box, _), dim = rest, x.shape[-1]
     if torch.is_grad_enabled():
         return "a backward pass needs q, k and v"
-    if not box.plain or box.rows.dilation > 1:
-        return "it takes only Swin's square windows"
-    if box.rows.window not in WINDOWS or dim > WIDEST:
+    if box != Box(*(Span(span.window, False, span.shift) for span in box)):
+        return "it takes only fixed windows, with no halo or dilation"
+    if box.rows.window * box.columns.window not in PIXELS or dim > WIDEST:
         return "separate kernels are faster at this size"
     if reason := (
         why_not_float32(x, bias)
@@ -189,18 +192,21 @@ def _run(
     scale: float,
 ) -> Tensor:
     batch, height, width, dim = x.shape
-    window, offset = box.rows.window, box.rows.offset
-    down, across = (-(-(side + offset) // window) for side in (height, width))
+    rows, columns = (
+        Side(length, span.window, span.offset, -(-(length + span.offset) // span.window))
+        for span, length in zip(box, (height, width), strict=True)
+    )
+    window, offset = columns.window, columns.offset
     bias = x.new_zeros(box.bias_shape(heads)) if bias is None else bias
     widths = min(window - offset, width), window, (width + offset - 1) % window + 1
-    biases = {columns: _by_key_column(bias, columns) for columns in set(widths)}
-    count, padded = whole_vectors(window**2), whole_vectors(dim)
+    biases = {each: _by_key_column(bias, each) for each in set(widths)}
+    count, padded = whole_vectors(rows.window * window), whole_vectors(dim)
     step = count | LANES  # rows an odd number of vectors apart use all of the cache
     job = WindowJob(
-        *(_layer(norm, qkv), _layer(None, proj), height, width, window, offset, down, across),
+        *(_layer(norm, qkv), _layer(None, proj), rows, columns),
         heads=heads,
         scale=float(scale),
-        biases=tuple(biases[columns] for columns in widths),
+        biases=tuple(biases[each] for each in widths),
         step=step,
         pixels=Scratch(count * padded),
         lanes=Scratch(padded * step),
@@ -208,5 +214,5 @@ def _run(
         weights=Scratch(count * PANEL),
     )
     y = new(x, *x.shape)
-    _forward(batch * down * across, job, x.contiguous(), y)
+    _forward(batch * rows.count * columns.count, job, x.contiguous(), y)
     return y
