@@ -47,7 +47,7 @@ HOSTS = {
     ),
     "OmniSR": Host({"num_feat": 16, "window_size": 4, "up_scale": 2}),
     "GRL": Host(
-        {"img_size": 8, "embed_dim": 20, "depths": [4], "window_size": 4, "mlp_ratio": 1}
+        {"img_size": (16, 24), "embed_dim": 20, "depths": [4], "window_size": 4, "mlp_ratio": 1}
         | {"num_heads_window": [2], "num_heads_stripe": [2], "local_connection": True}
         | {"stripe_size": [4, 8], "stripe_shift": True, "anchor_window_down_factor": 2}
     ),

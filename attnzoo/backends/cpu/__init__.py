@@ -3,6 +3,7 @@
 from . import (
     attention,
     channel,
+    channel_windows,
     depthwise,
     features,
     group,
@@ -12,6 +13,7 @@ from . import (
     pooled,
     resample,
     rolling,
+    spatial_gate,
     topk,
     unit_heads,
     windows,

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import ops
+from ...blocks.order import round_up
+from ...dispatch import operator
 from ...fusion import Norm, operators
 from ...fusion.packing import unpack_qkv
 from ...fusion.padding import Padding
@@ -53,17 +56,33 @@ def _on_grids(x: Tensor, layer: Any, window: int) -> Tensor:
     return _join(_split(_in_windows(dealt, layer, window), window, False), True)
 
 
+def _whole_windows(size: tuple[int, int], _: Any, __: Any, window: int, ___: bool) -> Any:
+    return {"packed": tuple(round_up(side, window) for side in size)}
+
+
+@operator("fused attention", maps="packed", sizes=_whole_windows)
+def windowed_channel_attention(
+    packed: Tensor, temperature: Tensor, window: int, across_windows: bool
+) -> Tensor:
+    """`ops.channel_attention` in each window, or over the pixels with one place in their windows.
+
+    It takes q, k and v as (B, H, W, 3, heads, head_dim), and returns (B, H, W, C).
+    """
+    sets = _split(packed.flatten(3), window, False)
+    sets = sets.permute(0, 3, 4, 1, 2, 5) if across_windows else sets
+    images = sets.flatten(0, 2).contiguous().unflatten(3, packed.shape[3:])
+    out = ops.channel_attention(*unpack_qkv(images), temperature)
+    return _join(out.reshape(*sets.shape[:5], -1), across_windows)
+
+
 def _between_channels(x: Tensor, layer: Any, across_windows: bool) -> Tensor:
-    """Over the pixels of each window, or over those that have one place in their windows."""
     attn, whole = layer.fn, Padding(x.shape[3], x.shape[3])
 
     def attention(x: Tensor, norm: Norm | None) -> Tensor:
         layers = steps.linear(attn.qkv), steps.depthwise(attn.qkv_dwconv)
-        sets = _split(operators.linear_depthwise(x, norm, *layers, whole)[0], attn.ps, False)
-        sets = sets.permute(0, 3, 4, 1, 2, 5) if across_windows else sets
-        packed = sets.flatten(0, 2).contiguous().unflatten(3, (3, attn.heads, -1))
-        out = ops.channel_attention(*unpack_qkv(packed), attn.temperature.flatten())
-        out = _join(out.reshape(*sets.shape[:5], -1), across_windows)
+        wide = operators.linear_depthwise(x, norm, *layers, whole)[0]
+        packed, temperature = wide.unflatten(3, (3, attn.heads, -1)), attn.temperature.flatten()
+        out = windowed_channel_attention(packed, temperature, attn.ps, across_windows)
         return steps.project_add(out, steps.linear(attn.project_out), None if norm is None else x)
 
     return steps.residual(x, _norm(layer.norm), attention)
@@ -95,6 +114,13 @@ def _block(x: Tensor, parts: Any) -> Tensor:
     return _feed_forward(_between_channels(x, parts[11], True), parts[12])
 
 
+def _gated_by_region(x: Tensor, esa: Any) -> Tensor:
+    narrow = steps.convolve(x, esa.conv1)
+    coarse = esa.conv3(F.max_pool2d(esa.conv2(narrow.permute(0, 3, 1, 2)), 7, 3))
+    regions = F.interpolate(coarse, x.shape[1:3], mode="bilinear").permute(0, 2, 3, 1)
+    return x * steps.convolve(steps.convolve(narrow, esa.conv_f, regions), esa.conv4).sigmoid()
+
+
 def _is_block(module: Any) -> bool:
     parts = getattr(module, "layer", None)
     whole = isinstance(parts, nn.Sequential) and len(parts) == PARTS
@@ -116,11 +142,11 @@ class OmniGroup(FastPath):
         y = x = x.permute(0, 2, 3, 1).contiguous()
         for block in blocks:
             y = _block(y, block.layer)
-        return self.layer.esa(steps.convolve(y, conv, x).permute(0, 3, 1, 2))
+        return _gated_by_region(steps.convolve(y, conv, x), self.layer.esa).permute(0, 3, 1, 2)
 
     def sample(self) -> tuple[Any, ...]:
         attention = self.layer.residual_layer[0].layer[5].fn
-        side = -(-16 // attention.ps) * attention.ps  # `esa` pools 15 pixels
+        side = round_up(16, attention.ps)  # `esa` pools 15 pixels
         return (noise(1, attention.qkv.in_channels, side, side + attention.ps),)
 
 

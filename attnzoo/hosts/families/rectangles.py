@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ops
-from ...fusion import Linear, Norm, operators
+from ...dispatch import operator
+from ...fusion import Conv, Linear, Norm, operators
 from ...fusion.packing import unpack_qkv
 from ...fusion.padding import aligned
 from .. import steps
@@ -93,13 +94,22 @@ def read(
     )
 
 
+@operator(maps="x")
+def spatial_gate_mlp(
+    x: Tensor, norm: Norm | None, fc1: tuple[Linear, Linear], inner: Norm, conv: Conv, fc2: Linear
+) -> Tensor:
+    """fc2(a · conv(inner(b))) for a, b = gelu(fc1(x)), or given a `norm`, x + that of norm(x)."""
+    hidden = aligned(fc2.weight.shape[1], x)
+    (a, residual), (b, _) = (operators.norm_linear(x, norm, half, hidden) for half in fc1)
+    gate = operators.depthwise_conv(operators.layer_norm(F.gelu(b), inner), conv, hidden, False)
+    return operators.linear_add(F.gelu(a) * gate, hidden, False, fc2, residual)
+
+
 def gated_feed_forward(module: Any, x: Tensor, before: Norm | None) -> Tensor:
-    """fc2(a · conv(norm(b))), where a and b are the halves of act(fc1(x))."""
-    fc1, gate = steps.linear(module.fc1), module.sg
-    biases = (None, None) if fc1.bias is None else fc1.bias.chunk(2)
-    a, b = (
-        module.act(steps.project(x, Linear(*half), before))
-        for half in zip(fc1.weight.chunk(2), biases, strict=True)
-    )
-    gated = a * steps.convolve(steps.normalize(b, steps.norm(gate.norm)), gate.conv)
-    return steps.project_add(gated, steps.linear(module.fc2), None if before is None else x)
+    """That of DAT and RGT, as a branch."""
+    if not steps.is_gelu(module.act):
+        return steps.called(lambda y: module(y.flatten(1, 2), *y.shape[1:3]).view_as(y))(x, before)
+    weight, bias = steps.linear(module.fc1)
+    first, second = map(Linear, weight.chunk(2), (None, None) if bias is None else bias.chunk(2))
+    gate = steps.norm(module.sg.norm), steps.depthwise(module.sg.conv)
+    return spatial_gate_mlp(x, before, (first, second), *gate, steps.linear(module.fc2))
