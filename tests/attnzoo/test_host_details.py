@@ -58,8 +58,7 @@ def test_dats_batch_norms_keep_and_use_their_statistics():
     assert max(map(relative_error, results(net.eval(), x), results(original.eval(), x))) < 1e-5
 
 
-def test_craft_follows_the_masks_that_its_authors_pass():
-    """spandrel's passes none, so that its shifted windows wrap round."""
+def test_a_copy_of_craft_that_masks_its_shifted_windows_keeps_its_result():
     layers = [net.layers[0].residual_group.srwa_blocks[1] for net in pair("CRAFT")]
     net, x = host("CRAFT"), torch.randn(1, 64, 96).double()
     params = {f"biases_{axis}": getattr(net, f"biases_{axis}") for axis in "hv"}

@@ -9,7 +9,7 @@ from ... import ops
 from ...fusion import Norm, operators
 from ...fusion.padding import Padding
 from .. import steps
-from ..adapter import Adapter, FastPath, HostAttention, has, holds, noise, other_parts
+from ..adapter import Adapter, Declined, FastPath, HostAttention, has, holds, noise, other_parts
 from . import rectangles
 from .hat import PlainLayer
 from .restormer import Restormer, read_norm
@@ -45,11 +45,12 @@ class CRAFT(Adapter):
 
     def forward(self, x: Tensor, x_size: Any, params: Any, attn_mask: Any = (None, None)) -> Tensor:
         layer, x = self.layer, steps.as_map(x, x_size)
+        if any(layer.shift_size) and any(mask is not None for mask in attn_mask):
+            raise Declined("it was given a mask, where CRAFT's shifted windows wrap round the map")
         offsets = params["biases_h"], params["biases_v"]
-        cyclic = any(layer.shift_size) and attn_mask[0] is None
 
         def attention(x: Tensor, norm: Norm | None) -> Tensor:
-            found = rectangles.attend(x, norm, layer, offsets, layer.shift_size, cyclic)
+            found = rectangles.attend(x, norm, layer, offsets, layer.shift_size, cyclic=True)
             return rectangles.project_with_values(*found, layer, None if norm is None else x)
 
         x = steps.residual(x, steps.norm(layer.norm1), attention)
