@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, Unpack, get_args, get_origin
 
 from torch import nn
@@ -34,6 +34,10 @@ class BlockInfo:
 _blocks: dict[str, BlockInfo] = {}  # by name and by alias
 BUILT_IN: set[type] = set()
 """The classes of the blocks that come with attnzoo."""
+OURS = "attnzoo."
+"""Before a name, it means our block, even where someone's own has taken that name."""
+_RESERVED = ("global", "window", "sliding", "adaptive", "downsampled", "tea", "channel", "group")
+_HOSTED = ("overlapping", "rectangle", "permuted", "anchored")  # as adapters name a layer's kind
 
 
 def register(
@@ -48,7 +52,8 @@ def register(
     """Class decorator for a module that takes `dim` and keeps the shape (B, H, W, dim).
 
     Args:
-        name: What `build`, configs and commands call the block, in any letter case.
+        name: What `build`, configs and commands call the block, in any letter case. It may be
+            that of one of our later blocks, such as `linear`, which is then `attnzoo.linear`.
         aliases: Other names for it.
         paper: Where it comes from, for `info` and `attnzoo list`.
         complexity: Its cost in the pixels N, likewise.
@@ -71,8 +76,12 @@ def register(
         del options["dim"]
         for key in keys:
             # The same class defined again, as in a notebook, takes its own place.
-            if key in _blocks and _path(_blocks[key].cls) != _path(cls):
+            if key in _blocks and _path(_blocks[key].cls) != _path(cls) and not gives_way(key):
                 raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
+            if key in _HOSTED and BUILT_IN:
+                raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
+        for key in filter(gives_way, keys):
+            _vacate(key)
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
         entry = BlockInfo(
             keys[0], cls, tuple(keys[1:]), summary, paper, complexity, declared, options, departures
@@ -81,6 +90,23 @@ def register(
         return cls
 
     return add
+
+
+def gives_way(name: str) -> bool:
+    """Whether a user's block or file may take this name from one of our blocks.
+
+    All but the first eight do, so that a new block of ours breaks nobody's program.
+    """
+    entry = _blocks.get(name.lower())
+    ours = entry is not None and entry.cls in BUILT_IN and entry.name not in _RESERVED
+    return ours and not name.lower().startswith(OURS)
+
+
+def _vacate(key: str) -> None:
+    entry = _blocks.pop(key)
+    name = OURS + key if key == entry.name else entry.name
+    entry = replace(entry, name=name, aliases=tuple(each for each in entry.aliases if each != key))
+    _blocks.update(dict.fromkeys((name, *entry.aliases), entry))
 
 
 def _options(cls: type) -> dict[str, Any]:
@@ -113,9 +139,17 @@ def names() -> list[str]:
 
 def info(name: str) -> BlockInfo:
     """The properties of the block with this `name` or alias, in any letter case."""
-    if name.lower() not in _blocks:
+    if (entry := find(name)) is None:
         raise unknown("attention block", name, _blocks)
-    return _blocks[name.lower()]
+    return entry
+
+
+def find(name: str) -> BlockInfo | None:
+    """`info`, or None for an unknown name."""
+    if (key := name.lower()) in _blocks:
+        return _blocks[key]
+    entry = _blocks.get(key.removeprefix(OURS))
+    return entry if entry and entry.cls in BUILT_IN else None
 
 
 def build(name: str, dim: int, **options: Any) -> Any:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 import attnzoo
+from attnzoo.registry import BUILT_IN, OURS, find
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Names, Source, listed
 from restorers.configs.parsing import parse_yaml
@@ -147,7 +148,7 @@ def _load_ours(file: Path, blocks: Sequence[str], options: Mapping[str, Any]) ->
     supplied = [load_block(block) for block in blocks]
     config = header["model"]
     config["attention"] = [
-        {**layer, "name": _registered(layer["name"], supplied, file)}
+        {**layer, "name": _registered(layer["name"], header.get("code", {}), supplied, file)}
         for layer in config["attention"]
     ]
     for name, digest in source_digests(config).items():
@@ -229,11 +230,14 @@ def _shipped(path: Path) -> Path:
     raise ValueError(message)
 
 
-def _registered(name: str, supplied: list[str], file: Path) -> str:
+def _registered(name: str, code: Mapping[str, str], supplied: list[str], file: Path) -> str:
+    """Today's name of the block that a file means: the user's own if it has a hash in `code`."""
     for candidate in supplied:  # the same class, though its file may have been renamed
         if ":" in name and candidate.rpartition(":")[2] == name.rpartition(":")[2]:
             return candidate
-    if name not in attnzoo.names():
+    if name not in code and (ours := find(OURS + name.removeprefix(OURS))):
+        return ours.name
+    if name not in attnzoo.names() or attnzoo.info(name).cls in BUILT_IN:
         raise ValueError(
             f"{file} uses your own block {name!r}, and a checkpoint never imports code: "
             "supply it with --block my_file.py:MyBlock (in Python, blocks=)"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import attnzoo
+from attnzoo.registry import OURS, find, gives_way
 from attnzoo.suggest import unknown
 from restorers.acceleration import uncompiled, unoptimized
 from restorers.configs.fields import Names, Source
@@ -23,6 +24,7 @@ from restorers.models.spandrel_model import SpandrelModel
 from restorers.shipped import MODELS
 from restorers.tasks import Task
 from restorers.tasks.config import TaskConfig
+from restorers.terminal import note
 from restorers.user_blocks import is_reference
 
 Kind = Literal["block", "preset", "model"]
@@ -145,7 +147,10 @@ def kind_of(model: object) -> Kind:
     blocks = [key for each in attnzoo.names() for key in (each, *attnzoo.info(each).aliases)]
     if isinstance(model, str) and model.lower() in PRESETS:
         return "preset"
-    if isinstance(model, str) and (is_reference(model) or model.lower() in blocks):
+    if isinstance(model, str) and gives_way(model) and _holds_weights(Path(model)):
+        note(f"Opening ./{model}. For the block, write {OURS}{model}")
+        return "model"
+    if isinstance(model, str) and (is_reference(model) or find(model)):
         return "block"
     if isinstance(model, str | PathLike):
         name = with_options(model)[0]
@@ -153,3 +158,7 @@ def kind_of(model: object) -> Kind:
         if not (named or Path(name).expanduser().exists()):
             raise unknown("block, preset or checkpoint", name, [*blocks, *PRESETS, *MODELS])
     return "model"
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.is_file() or any(path.rglob("*.safetensors"))

@@ -105,6 +105,19 @@ def test_a_bad_registration_changes_nothing():
     assert attnzoo.names() == before
 
 
+def test_a_block_may_take_the_name_of_a_later_one_of_ours():
+    ours = attnzoo.build("topk", 8)
+    assert attnzoo.info("attnzoo.topk").name == "topk"
+    attnzoo.register("TopK", aliases=["hat"])(Plain)
+    assert attnzoo.info("topk").cls is attnzoo.info("hat").cls is Plain
+    assert attnzoo.info("oca").aliases == ("oca",) and attnzoo.info("oca").name == "overlapping"
+    assert attnzoo.spec(ours)["name"] == attnzoo.info("knn").name == "attnzoo.topk"
+    assert type(attnzoo.build_at(attnzoo.spec(ours), 8)) is type(ours)
+    for name in ("topk", "attnzoo.topk", "group", "rectangle"):
+        with pytest.raises(ValueError, match="is taken"):
+            attnzoo.register(name)(attnzoo.QKVAttention)
+
+
 def test_a_block_takes_from_its_place_only_what_it_names():
     attnzoo.register("mine")(Plain)
     place = {"layer_index": 1, "level": 0, "num_heads": 3}

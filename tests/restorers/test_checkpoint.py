@@ -12,7 +12,9 @@ from torch.nn.utils import parametrizations, prune
 
 import attnzoo
 import restorers
+from attnzoo import registry
 from restorers.models.checkpoint import read_checkpoint, read_header, trained_for
+from restorers.models.opening import kind_of
 from restorers.shipped import MODELS
 from restorers.user_blocks import load_block, source_digests
 
@@ -79,6 +81,38 @@ def test_loading_never_imports_a_path_that_the_file_names(tmp_path, block_file, 
     image = torch.rand(1, 3, 6, 6)
     loaded = restorers.load(path, blocks=f"{block_file}:RowAttention")
     torch.testing.assert_close(loaded(image), net(image))
+
+
+def test_a_file_says_whose_block_a_name_means(tmp_path, monkeypatch):
+    class Mine(attnzoo.QKVAttention):  # its weights have the names and shapes of our `linear`
+        def attend(self, q, k, v):
+            return v
+
+    def check(name):
+        assert type(restorers.load(tmp_path / name).blocks()[0]) is type(nets[name].blocks()[0])
+
+    at_import, nets = dict(registry._blocks), {"ours": small(attention="linear")}
+    restorers.save(nets["ours"], tmp_path / "ours")
+    monkeypatch.setattr(registry, "_blocks", dict(at_import))
+    attnzoo.register("linear")(Mine)
+    for name, block in {"mine": "linear", "beside": "attnzoo.linear"}.items():
+        nets[name] = small(attention=block)
+        restorers.save(nets[name], tmp_path / name)
+    for name in nets:
+        check(name)
+    monkeypatch.setattr(registry, "_blocks", at_import)
+    check("beside")
+    with pytest.raises(ValueError, match="uses your own block 'linear'"):
+        restorers.load(tmp_path / "mine")
+
+
+def test_weights_come_before_a_later_block_of_their_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in ("hat/run/seed-0/model.safetensors", "conv", "window/model.safetensors"):
+        restorers.save(small(), path)
+    (tmp_path / "grid").mkdir()
+    assert {kind_of(name) for name in ("hat", "conv")} == {"model"}
+    assert {kind_of(name) for name in ("attnzoo.hat", "window", "grid", "none")} == {"block"}
 
 
 def test_edited_code_is_pointed_out(tmp_path, block_file, capsys):
