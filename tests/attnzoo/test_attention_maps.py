@@ -1,7 +1,9 @@
 """`attention_map` against explicit softmax weights, and the guide's block."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -91,6 +93,34 @@ class Convolutional(nn.Module):
         return self.proj(out.unflatten(2, SIZE)).permute(0, 2, 3, 1) * x.sigmoid()
 
 
+class Around(nn.Module):
+    """Global attention, with any steps before and after each of its layers."""
+
+    def __init__(self, before=None, split=None, after=None):
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(6, 18), nn.Sequential(nn.Linear(6, 6), nn.Dropout())
+        self.steps = [step or nn.Identity() for step in (before, split, after)]
+
+    def forward(self, x):
+        before, split, after = self.steps
+        q, k, v = split(self.qkv(before(x))).flatten(1, 2).chunk(3, -1)
+        return after(self.proj(F.scaled_dot_product_attention(q, k, v).view(x.shape)))
+
+
+@pytest.mark.parametrize(
+    "steps", [{"before": F.relu}, {"after": F.relu}, {"after": nn.LayerNorm(6)}]
+)
+def test_a_step_on_each_pixel_is_not_taken_for_a_move(steps):
+    block, x = Around(**steps), torch.randn(8, *SIZE, 6)
+    q, k, _ = block.qkv(block.steps[0](x))[:, :, :, None].chunk(3, 4)
+    wanted = softmax_weights(q, k, ROW >= 0, 6**-0.5)
+    torch.testing.assert_close(attnzoo.attention_map(block, x, AT), wanted)
+
+
+def shift_half(x):
+    return torch.cat([x[..., :3], x[..., 3:].roll(1, 1)], 3)
+
+
 def test_other_peoples_blocks():
     block, x = Rows(), torch.randn(2, *SIZE, 6)
     q, k, _ = block.to_qkv(x).unflatten(3, (3, 2, 3)).unbind(3)
@@ -107,6 +137,12 @@ def test_other_peoples_blocks():
     [
         (Rows(), (8, 0), r"within 8×12, not \(8, 0\)"),
         (Rows(nn.LayerNorm(6)), AT, "both changed and moved"),
+        (Around(before=lambda x: F.layer_norm(x, [6]).roll(2, 1)), AT, "both changed and moved"),
+        (Around(after=lambda y: y.flip(2) / 2), AT, "both changed and moved"),
+        (Around(before=shift_half), AT, "both changed and moved"),
+        (Around(split=lambda x: x.flip(3)), AT, "not linear in the last outputs of `qkv`"),
+        (Around(split=lambda x: x.unflatten(3, (6, 3)).mT.flatten(3)), AT, "not linear"),
+        (Around(split=lambda x: x[..., :6].tile(3)), AT, "no value of Around reaches"),
         (nn.Sequential(nn.Linear(6, 6)), AT, "a layer named one of qkv.*Sequential has 0"),
     ],
 )
@@ -116,11 +152,12 @@ def test_what_cant_be_mapped_is_named(block, at, message):
 
 
 @pytest.mark.usefixtures("own_registry")
-def test_the_guides_block_is_short_and_keeps_the_contract():
+def test_the_guides_block_is_short_and_keeps_the_contract(monkeypatch):
     guide = (Path(__file__).parents[2] / "docs/guides/new-attention.md").read_text("utf-8")
     (code,) = (x for x in re.findall(r"```python\n(.*?)```", guide, re.DOTALL) if "crossed" in x)
     assert len(code.splitlines()) < 30
-    exec(code, {"__name__": __name__})
+    monkeypatch.setitem(sys.modules, "guide", ModuleType("guide"))  # where the compiler looks
+    exec(code, vars(sys.modules["guide"]))
     check_block("crossed")
     block = attnzoo.build("crossed", 12, num_heads=2)
     wide, tall = attnzoo.attention_map(block, torch.randn(1, 40, 40, 12), (17, 17))[0] > 0
