@@ -31,6 +31,8 @@ class HostAttention:
     """Why the layer is never swapped."""
     also: list["HostAttention"] = field(default_factory=list)
     """The same attention in the terms of other blocks, each for a swap to its own `kind`."""
+    loosely: str = ""
+    """Another block's name, which means `kind` in a swap that gives no options."""
 
 
 class Declined(Exception):

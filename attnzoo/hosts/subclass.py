@@ -15,6 +15,8 @@ from .adapter import Declined, FastPath
 
 BLOCK = "attn.block."
 """Where the files of release 0.2.1 have the weights of a layer after an exact swap."""
+Settle = Callable[[FastPath], bool]
+"""Gives the layer its final class, or returns False if it is too early for that."""
 
 
 class Recipe(NamedTuple):
@@ -24,12 +26,14 @@ class Recipe(NamedTuple):
     """The classes of the layer's modules, when the fast path passed its trial."""
     contiguous: bool
     """Whether the result is made so, since the code that takes it may `view` it."""
+    settle: Settle | None = None
+    """For a layer that still awaits its trial."""
 
 
-def install(adapter: FastPath) -> None:
+def install(adapter: FastPath, settle: Settle | None = None) -> None:
     for part in _parts(adapter.layer) if adapter.method == "forward" else ():
         remove(part)  # the layer's fast path covers it
-    adapter.layer.__class__ = _subclass(_recipe(adapter))
+    adapter.layer.__class__ = _subclass(_recipe(adapter)._replace(settle=settle))
 
 
 def is_installed(adapter: FastPath) -> bool:
@@ -62,7 +66,7 @@ def _is_as_tried(layer: nn.Module, classes: tuple[type, ...]) -> bool:
     if len(parts) != len(classes):
         return False
     for part, kind in zip(parts, classes, strict=True):
-        if type(part) is not kind or has_hooks(part):
+        if (type(part) is not kind and original_class(part) is not kind) or has_hooks(part):
             return False
         if part.training and isinstance(part, nn.modules.dropout._DropoutNd) and part.p > 0:
             return False
@@ -75,7 +79,7 @@ def _wants_formula() -> bool:
 
 
 def _forward(recipe: Recipe) -> Callable[..., Any]:
-    original, fast_path, classes, contiguous = recipe
+    original, fast_path, classes, contiguous, settle = recipe
     own = getattr(original, fast_path.method)
 
     @wraps(own)
@@ -88,7 +92,15 @@ def _forward(recipe: Recipe) -> Callable[..., Any]:
             return own(layer, *args, **kwargs)
         return result.contiguous() if contiguous and isinstance(result, Tensor) else result
 
-    return forward
+    @wraps(own)
+    def untried(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        adapter = fast_path("", layer)
+        adapter.feeds_its_like = not contiguous
+        if settle and not torch.compiler.is_compiling() and settle(adapter):
+            return getattr(type(layer), fast_path.method)(layer, *args, **kwargs)
+        return own(layer, *args, **kwargs)
+
+    return untried if settle else forward
 
 
 def _load_from_state_dict(layer: Any, state: dict[str, Tensor], prefix: str, *args: Any) -> None:

@@ -19,7 +19,7 @@ from .carry import carry
 from .families import ADAPTERS
 from .report import LayerReport, SwapReport
 from .search import check_model, find
-from .trial import Verdicts, objection
+from .trial import Verdicts, is_meta, objection, settle
 
 Choice = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -63,7 +63,7 @@ def swap(
 
     for adapter, block, layer in planned:
         if block is None:
-            subclass.install(adapter)
+            subclass.install(adapter, settle if is_meta(adapter.layer) else None)
         else:
             subclass.remove(adapter.layer)
             adapter.install(block, layer.exact)
@@ -118,6 +118,7 @@ def _plan(
     """
     host = adapter.read()
     host = next((other for other in host.also if other.kind == name), host)
+    name = host.kind if name == host.loosely and not options else name
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}
     settled = info(name).options | {"num_heads": host.num_heads} | own
@@ -127,7 +128,8 @@ def _plan(
     if exact and adapter.has_forward():
         kept = dict.fromkeys(host.weights, "")
         report = LayerReport(adapter.name, {"name": name} | settled, True, kept)
-        return objection(adapter, verdicts) or (None, report)
+        reason = None if is_meta(adapter.layer) else objection(adapter, verdicts)
+        return reason or (None, report)
     if exact and (host.inexact or host.lost):
         return f"{name} has no exact equal of {host.inexact or ', '.join(host.lost)}"
     if name == "window" and own and options.get("window_size", 0) not in (0, own["window_size"]):

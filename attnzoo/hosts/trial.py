@@ -1,6 +1,7 @@
 """Structure can mislead: someone's copy of a model may compute something else with its parts."""
 
 import copy
+import warnings
 import zlib
 from typing import Any
 
@@ -29,7 +30,7 @@ def objection(adapter: FastPath, verdicts: Verdicts) -> str | None:
         return adapter.without_forward
     if adapter.exact_class or subclass.is_installed(adapter):
         return None
-    if any(x.is_meta for x in (*layer.parameters(), *layer.buffers())):
+    if is_meta(layer):
         return "its weights are on the meta device, where it can't be tried"
     whole = adapter.method == "forward"
     for name, part in layer.named_modules() if whole else ():
@@ -42,6 +43,23 @@ def objection(adapter: FastPath, verdicts: Verdicts) -> str | None:
     if key not in verdicts:
         verdicts[key] = _verdict(adapter)
     return verdicts[key]
+
+
+def is_meta(layer: nn.Module) -> bool:
+    return any(x.is_meta for x in (*layer.parameters(), *layer.buffers()))
+
+
+def settle(adapter: FastPath) -> bool:
+    """Gives a layer that was swapped on the meta device its trial, if it has weights by now."""
+    if is_meta(adapter.layer):
+        return False
+    subclass.remove(adapter.layer)
+    if reason := objection(adapter, {}):
+        kind = type(adapter.layer).__name__
+        warnings.warn(f"a swapped {kind} runs its own code: {reason}", stacklevel=2)
+    else:
+        subclass.install(adapter)
+    return True
 
 
 def _description(module: nn.Module) -> tuple[Any, ...]:

@@ -100,7 +100,13 @@ def test_it_compiles_whole(name):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("DAT", "rectangle"), ("CRAFT", "rectangle"), ("OmniSR", "window"), ("GRL", "anchored")],
+    [
+        ("DAT", "rectangle"),
+        ("DAT", "window"),
+        ("CRAFT", "rectangle"),
+        ("OmniSR", "window"),
+        ("GRL", "anchored"),
+    ],
 )
 def test_a_swap_to_the_hosts_own_kind_is_exact(name, kind):
     net, x = host(name), image(name, batch=1)
@@ -108,6 +114,16 @@ def test_a_swap_to_the_hosts_own_kind_is_exact(name, kind):
     swapped = attnzoo.swap(net, kind).swapped
     assert swapped and all(layer.exact for layer in swapped) and list(net.state_dict()) == names
     torch.testing.assert_close(net(x), expected)
+
+
+def test_an_exact_swap_takes_nothing_from_an_accelerated_omni_sr():
+    net, x, calls = pair("OmniSR")[1], image("OmniSR"), []
+    for _ in range(2):
+        with attnzoo.explain_backends() as choices:
+            net(x)
+        calls.append([choice.operator for choice in choices])
+        attnzoo.swap(net, "window")
+    assert calls[0] == calls[1] and "windowed_channel_attention" in calls[1]
 
 
 @pytest.mark.parametrize(("name", "layers"), [("ATD", None), ("OmniSR", "*.layer.2")])

@@ -13,6 +13,7 @@ from torch import nn
 import attnzoo
 from attnzoo.fusion import has_hooks
 from tests.attnzoo.host_models import HOSTS, host, image, timm
+from tests.attnzoo.test_accelerate import attention_calls
 
 
 @pytest.mark.parametrize("name", ["SwinIR", "HAT", "Swin2SR", "SRFormer", "Restormer", "timm"])
@@ -69,6 +70,20 @@ def test_swaps_follow_each_other_and_accelerate(name):
     attnzoo.accelerate(net)
     assert net.state_dict().keys() == direct.state_dict().keys()
     torch.testing.assert_close(net(x), direct(x))
+
+
+def test_a_swap_on_the_meta_device_is_tried_once_it_has_weights():
+    original, x = host("SwinIR"), image("SwinIR")
+    original.layers[0].residual_group.blocks[0].attn.softmax = nn.ReLU()
+    net = copy.deepcopy(original).to("meta")
+    report = attnzoo.swap(net, "window")
+    assert [layer.exact for layer in report.swapped] == [True, True]
+    layer = net.layers[0].residual_group.blocks[0]
+    assert layer(torch.empty(1, 16, 12, device="meta").double(), (4, 4)).is_meta
+    net.load_state_dict(original.state_dict(), assign=True)
+    with pytest.warns(UserWarning, match="runs its own code: it gave another result"):
+        torch.testing.assert_close(net(x), original(x))
+    assert attention_calls(net, x) == 1
 
 
 def test_pretrained_swin_keeps_its_logits():

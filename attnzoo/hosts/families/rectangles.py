@@ -91,6 +91,7 @@ def read(
         scale=halves[0].scale,
         inexact="a convolution beside the windows",
         lost=lost,
+        loosely="window",
     )
 
 
