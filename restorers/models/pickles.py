@@ -7,7 +7,7 @@ file is imported or called: each stands for an empty shell, or for one of the fu
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,9 +39,6 @@ class _Shell(dict[Any, Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __setstate__(self, attributes: Any) -> None:
-        self.attributes = attributes
-
     def extend(self, items: Any) -> None:
         pass
 
@@ -50,6 +47,9 @@ class _Shell(dict[Any, Any]):
 
 # The one in C allocates a memo as long as any index that a damaged file gives.
 class _Unpickler(pickle._Unpickler):
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
     def __init__(self, content: IO[bytes], room: int) -> None:
         super().__init__(content, encoding="latin1")
         self.room = room
@@ -68,11 +68,35 @@ class _Unpickler(pickle._Unpickler):
         _, kind, key, _, count, *_ = identity
         if key not in self.storages:
             dtype = _DTYPES[kind.__name__]
-            self.room -= count * dtype.itemsize
-            if self.room < 0:
-                raise EOFError("its tensors are larger than the file")
+            self._spend(count * dtype.itemsize)
             self.storages[key] = torch.zeros(count, dtype=dtype)
         return self.storages[key]
+
+    def get_extension(self, code: int) -> None:
+        """Pickle's own takes real classes from a cache of the process, past `find_class`."""
+        self.stack.append(_Shell)
+
+    def _set_state(self) -> None:
+        """Pickle's own would also call a tensor's `__setstate__`, which can enlarge it."""
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], _Shell):
+            self.stack[-1].attributes = state
+
+    def _read_bytearray(self) -> None:
+        """Pickle's own first fills as many bytes as the file claims."""
+        length = int.from_bytes(self.read(8), "little")
+        self._spend(length)
+        self.stack.append(self.read(length))
+
+    def _spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise EOFError("its contents are larger than the file")
+
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.BUILD[0]: _set_state,
+        pickle.BYTEARRAY8[0]: _read_bytearray,
+    }
 
 
 def read_without_objects(file: Path) -> Any:

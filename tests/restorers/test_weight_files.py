@@ -2,8 +2,11 @@
 
 import argparse
 import collections
+import copyreg
+import pickle
 import random
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -62,6 +65,22 @@ def test_nothing_in_a_file_is_run_or_imported(options, tmp_path, monkeypatch):
     del sys.modules["named_in_a_file"]
     assert_same(read_weights(tmp_path / "m.pth")[0][0], state)
     assert not (tmp_path / "ran").exists() and "named_in_a_file" not in sys.modules
+
+
+def test_a_function_that_the_process_knows_by_a_number_is_not_run(tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    state, known_as = {"weight": torch.ones(2)}, (open.__module__, "open", 240)
+    copyreg.add_extension(*known_as)
+    try:
+        assert pickle.loads(pickle.dumps(open)) is open  # which pickle now has in its cache
+        torch.save({"params": state, "a": MakesAFile()}, tmp_path / "m.pth")
+        assert_same(read_weights(tmp_path / "m.pth")[0][0], state)
+    finally:
+        copyreg.remove_extension(*known_as)
+    assert not (tmp_path / "ran").exists()
 
 
 class Announces(nn.Module):
@@ -123,3 +142,26 @@ def test_a_tensor_larger_than_its_file_is_not_allocated(tmp_path):
     file.write_bytes(file.read_bytes().replace(*claimed))
     with pytest.raises(EOFError, match="larger than the file"):
         read_without_objects(file)
+
+
+def test_a_bytearray_larger_than_its_file_is_not_filled(tmp_path):
+    file = tmp_path / "m.pth"
+    torch.save({"b": bytearray(77)}, file, **FORMATS[5])
+    claimed = (77).to_bytes(8, "little"), (10**8).to_bytes(8, "little")
+    file.write_bytes(file.read_bytes().replace(*claimed))
+    tracemalloc.start()
+    try:
+        with pytest.raises(EOFError):
+            read_without_objects(file)
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_cannot_enlarge_a_tensor_after_it_is_made(tmp_path):
+    class Enlarged:
+        def __reduce__(self):
+            return *torch.ones(2).__reduce_ex__(2), (torch.ones(2), 0, (10**6,), (1,))
+
+    torch.save({"w": Enlarged()}, tmp_path / "m.pth")
+    assert_same(read_without_objects(tmp_path / "m.pth"), {"w": torch.ones(2)})
