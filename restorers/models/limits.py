@@ -1,12 +1,16 @@
 """How large a model may be. One that is larger is refused before its weights are allocated."""
 
 import math
+import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+import attnzoo
 
 Model = TypeVar("Model")
 
@@ -40,12 +44,24 @@ def within_limits(
     try:
         with torch.random.fork_rng(devices=[]), _Budget(stored, trial=True):
             (same_size or build)()
-    except TooLarge:
-        raise
-    except Exception:  # a constructor that reads its weights, or an error that will come again
+    except Exception as error:
+        if isinstance(error, TooLarge) or isinstance(error.__cause__, TooLarge):  # as from `swap`
+            raise
+        # A constructor that reads its weights, or an error that will come again.
         with _Budget(stored, trial=False):
             return build()
     return build()
+
+
+def swap_within_limits(model: nn.Module, /, **spec: Any) -> attnzoo.SwapReport:
+    """`attnzoo.swap`, unless the model and its new blocks together are too large."""
+
+    def on_shapes() -> None:
+        shapes = {id(x): nn.Parameter(torch.empty(x.shape)) for x in model.parameters()}
+        with warnings.catch_warnings(action="ignore"):  # they will come again
+            attnzoo.swap(deepcopy(model, shapes).to("meta"), **spec)
+
+    return within_limits(lambda: attnzoo.swap(model, **spec), same_size=on_shapes)
 
 
 class _Budget(TorchFunctionMode):

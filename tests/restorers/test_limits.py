@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from torch import nn
 import attnzoo
 import restorers
 from restorers.models.checkpoint import read_checkpoint
-from restorers.models.limits import within_limits
+from restorers.models.limits import swap_within_limits, within_limits
+from restorers.models.weight_files import count
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid")
 
@@ -25,6 +27,7 @@ TOO_LARGE = [
     ("restormer", {"refinement_depth": 10**9}, "1,000 layers"),
     ("swinir-light", {"scale": 2**20, "upsampler": "nearest"}, "limit of 64"),
 ]
+HUGE_BLOCK = {"name": "tea", "offset_kernel": 9999}
 CAPPED = """
 import json, resource, sys, restorers, spandrel
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
@@ -55,11 +58,13 @@ def test_a_model_too_large_is_refused_within_two_gigabytes(tmp_path):
     torch.save(state | {"conv_first.weight": torch.ones(7998, 3, 3, 3)}, tmp_path / "wide.pth")
     repeated = torch.ones(1).expand(3 * 10**7, 3, 3, 3)
     torch.save(state | {"conv_first.weight": repeated}, tmp_path / "repeated.pth")
+    swapped = {"layers": ["layers.0.residual_group.blocks.0.attn.block"], "attention": [HUGE_BLOCK]}
     files = [
         edited(ours, tmp_path / "a.safetensors", lambda x: x.update(dim=7998)),
         edited(ours, tmp_path / "b.safetensors", lambda x: x.update(dim=3000)),
         edited(theirs, tmp_path / "c.safetensors", lambda x: x["settings"].update(embed_dim=7998)),
         edited(theirs, tmp_path / "d.safetensors", lambda x: x["settings"].update(window_size=150)),
+        edited(theirs, tmp_path / "e.safetensors", lambda x: x.update(swapped)),
         str(tmp_path / "wide.pth"),
         str(tmp_path / "repeated.pth"),
     ]
@@ -84,6 +89,21 @@ def test_the_command_line_has_the_same_limit(cli, tiny):
     ):
         result = cli(*command)
         assert result.status == 1 and "limit of 1,000,000,000 weights" in result.err
+
+
+def test_a_swap_counts_the_model_with_its_new_blocks(monkeypatch):
+    net = restorers.build("swinir-light", dim=12, depths=[2])
+    plain, modules = copy.deepcopy(net), list(net.modules())
+    with pytest.raises(ValueError, match="limit of 1,000,000,000 weights"):
+        swap_within_limits(net, **HUGE_BLOCK)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="more than the limit"):
+        patch.setattr("restorers.models.limits.MAX_WEIGHTS", count(net.state_dict()) + 100)
+        swap_within_limits(net, name="tea")
+    assert list(net.modules()) == modules
+    for swap, model in ((swap_within_limits, net), (attnzoo.swap, plain)):
+        torch.manual_seed(0)
+        swap(model, name="tea")
+    torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
 def test_many_small_tensors_are_refused(monkeypatch):
