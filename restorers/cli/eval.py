@@ -15,7 +15,7 @@ def evaluate(
         str,
         Argument(
             metavar="MODEL",
-            help="A run's folder, a checkpoint file, a shipped model, bicubic or identity.",
+            help="A run's folder, a file of weights, a shipped model, bicubic or identity.",
         ),
     ],
     data: Annotated[

@@ -1,6 +1,5 @@
 """Options that several commands share, and the small languages of `--set` and `--row`."""
 
-import re
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -51,35 +50,38 @@ def passed_on(context: Context, *kept: str) -> dict[str, Any]:
 
 def settings(assignments: Iterable[str] | None, **flags: Any) -> dict[str, Any]:
     """`--set` assignments, with values read as YAML, then the flags that were given."""
-    values = dict(_assigned(assignment, in_config=True) for assignment in assignments or ())
+    values = dict(map(_assigned, assignments or ()))
     return values | {key: value for key, value in flags.items() if value is not None}
 
 
 _FLAGS = {"config", "out", "redo", "device", "extra_rows", "size", "backend", "blocks"}
 
 
-def _assigned(assignment: str, in_config: bool = False) -> tuple[str, Any]:
+def _check_key(key: str) -> str:
+    if key in _FLAGS:
+        raise ValueError(f"{key} is no config key: see --help for its flag")
+    return key
+
+
+def _assigned(assignment: str) -> tuple[str, Any]:
     from restorers.configs.parsing import parse_yaml
 
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not (key and equals):
         raise ValueError(f"expected KEY=VALUE, but got {assignment!r}")
-    if key in _FLAGS:
-        raise ValueError(f"{key} is no config key: see --help for its flag")
-    return key, parse_yaml(text, f"the value of {key}", key=key if in_config else "")
+    return _check_key(key), parse_yaml(text, f"the value of {key}", key=key)
 
 
 def block(text: str) -> dict[str, Any]:
     """`window:window_size=16,shift=0` as a mapping. The name may be `my_file.py:MyBlock`."""
-    name, *options = re.split(r":(?=\w+=)", text.strip(), maxsplit=1)
+    from restorers.configs.options import with_options
+
+    name, options = with_options(text.strip())
     if not name:
         raise ValueError("a block's name is empty")
-    found = {"name": name}
-    for key, value in map(_assigned, re.split(r"[,:]\s*(?=\w+=)", options[0]) if options else ()):
-        if key in found:
-            raise ValueError(f"{key} is given twice in {text!r}")
-        found[key] = value
-    return found
+    if "name" in options:
+        raise ValueError(f"name is given twice in {text!r}")
+    return {"name": name} | {_check_key(key): value for key, value in options.items()}
 
 
 def rows(texts: Iterable[str] | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def restore(
         Option(
             "--model",
             metavar="MODEL",
-            help="A checkpoint file, a run's folder, a shipped model such as tea-tiny-denoise, "
+            help="A file of weights, a run's folder, a shipped model such as tea-tiny-denoise, "
             "or bicubic.  [default: tea-tiny-x2, or tea-tiny-x4 with --scale 4]",
         ),
     ] = None,

@@ -16,7 +16,7 @@ def train(
     ] = None,
     init: Annotated[
         str | None,
-        Option(metavar="MODEL", help="Fine-tune this run, checkpoint or shipped model."),
+        Option(metavar="MODEL", help="Fine-tune this run, file of weights or shipped model."),
     ] = None,
     blocks: options.Blocks = None,
     data: options.Data = None,

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from attnzoo.suggest import unknown
 from restorers.configs.fields import PAIR_MARK, Source, as_paths
+from restorers.configs.options import with_options
 from restorers.configs.parsing import MOST_FILES, MOST_LEVELS, TOO_DEEP, Allowance, parse_yaml
 
 ConfigSource = Source | Mapping[str, Any]
@@ -47,7 +48,9 @@ def _read_file(path: Path, readers: tuple[Path, ...], allowance: Allowance) -> d
         values = parse_yaml(file.read(allowance.bytes + 1), str(path), allowance, key=None)
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
-    for key in ("data", "test_data", "val_data", "init", "rows", "model"):
+    if isinstance(values.get("init"), str):
+        values["init"] = _weights_beside(path.parent, values["init"])
+    for key in ("data", "test_data", "val_data", "rows", "model"):
         if key in values:
             values[key] = _beside(path.parent, values[key], any_path=key not in ("rows", "model"))
     return _extended(values, path.parent, (*readers, path.resolve()), allowance)
@@ -73,8 +76,13 @@ def _merged(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     return base | values
 
 
+def _weights_beside(folder: Path, init: str) -> str:
+    there = os.path.exists(folder / init) or os.path.exists(folder / with_options(init)[0])
+    return str(folder / init) if init and there else init
+
+
 def _beside(folder: Path, value: Any, any_path: bool) -> Any:
-    """Point data folders, weights and block files that exist beside the config file at it."""
+    """Point data folders and block files that exist beside the config file at it."""
     if isinstance(value, dict):
         return {key: _beside(folder, item, any_path) for key, item in value.items()}
     if isinstance(value, list):

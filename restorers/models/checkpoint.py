@@ -1,8 +1,6 @@
 """Our checkpoints: safetensors, with the model's config in the header. Nothing in one is run."""
 
 import json
-import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ import attnzoo
 from attnzoo.registry import BUILT_IN, OURS, find
 from attnzoo.suggest import unknown
 from restorers.configs.fields import Names, Source, listed
-from restorers.configs.parsing import parse_yaml
+from restorers.configs.options import file_with_options
 from restorers.files import write_atomically
 from restorers.models import Restorer
 from restorers.models.assembling import loading, one_line, with_weights
@@ -111,23 +109,13 @@ def load(path: Source, *, blocks: Names = None, **options: Any) -> Restorer:
         blocks: Any blocks of your own that it uses, as `my_file.py:MyBlock`.
         **options: Those of `build`, or of the author's class. They override what the file says.
     """
-    file, options = find_checkpoint(path), with_options(path)[1] | options
+    file, options = find_checkpoint(path), file_with_options(path)[1] | options
     net = (
         _load_ours(file, listed(blocks), options) if _is_ours(file) else load_foreign(file, options)
     )
     if isinstance(net, SpandrelModel):
         attnzoo.accelerate(net.model)
     return net.eval()
-
-
-def with_options(model: Source) -> tuple[str, dict[str, Any]]:
-    """Splits `FILE:KEY=VALUE,...`, unless that is itself a file's name."""
-    text = os.fspath(model)
-    match = re.fullmatch(r"(.+?):(\w+=.*)", text)
-    if match is None or os.path.exists(os.path.expanduser(text)):
-        return text, {}
-    pairs = (each.partition("=") for each in re.split(r"[,:]\s*(?=\w+=)", match[2]))
-    return match[1], {key: parse_yaml(value, f"the value of {key}") for key, _, value in pairs}
 
 
 def trained_for(path: Source) -> dict[str, Any]:
@@ -202,7 +190,7 @@ def check_format(record: Mapping[str, Any], latest: int, file: Path) -> None:
 
 def find_checkpoint(path: Source) -> Path:
     """The file itself, a shipped model, or the latest weights of the one run under a folder."""
-    path = Path(with_options(path)[0]).expanduser()
+    path = Path(file_with_options(path)[0]).expanduser()
     if not path.exists():
         return _shipped(path)
     if not path.is_dir():

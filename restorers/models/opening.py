@@ -15,11 +15,12 @@ from attnzoo.registry import OURS, find, gives_way
 from attnzoo.suggest import unknown
 from restorers.acceleration import uncompiled, unoptimized
 from restorers.configs.fields import Names, Source
+from restorers.configs.options import file_with_options
 from restorers.configs.reading import checked
 from restorers.models import PRESETS
 from restorers.models.base import HALF_PRECISION
 from restorers.models.baselines import BICUBIC, IDENTITY, Bicubic, Identity
-from restorers.models.checkpoint import load, with_options
+from restorers.models.checkpoint import load
 from restorers.models.spandrel_model import SpandrelModel
 from restorers.shipped import MODELS
 from restorers.tasks import Task
@@ -153,7 +154,7 @@ def kind_of(model: object) -> Kind:
     if isinstance(model, str) and (is_reference(model) or find(model)):
         return "block"
     if isinstance(model, str | PathLike):
-        name = with_options(model)[0]
+        name = file_with_options(model)[0]
         named = name.lower() in (*MODELS, BICUBIC, IDENTITY)
         if not (named or Path(name).expanduser().exists()):
             raise unknown("block, preset or checkpoint", name, [*blocks, *PRESETS, *MODELS])

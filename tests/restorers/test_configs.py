@@ -59,6 +59,14 @@ def test_paths_beside_the_config_are_found_from_anywhere(tmp_path):
     assert config.rows["mine"]["name"] == f"{tmp_path / 'my_file.py'}:MyBlock"
 
 
+@pytest.mark.parametrize("init", ["x.pth", "x.pth:img_range=1,mean=[0.5, 0.5, 0.5]"])
+def test_weights_beside_the_config_are_found_with_their_options(tmp_path, init):
+    (tmp_path / "a.yaml").write_text(f"init: {init}")
+    assert read_values(tmp_path / "a.yaml")[1]["init"] == init
+    (tmp_path / "x.pth").touch()
+    assert read_values(tmp_path / "a.yaml")[1]["init"] == str(tmp_path / init)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

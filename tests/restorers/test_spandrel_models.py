@@ -125,6 +125,8 @@ def test_settings_come_from_the_caller_then_the_file_then_the_published_models(f
     ]:
         with pytest.raises(ValueError, match=message):
             restorers.load(file, **options)
+    with pytest.raises(ValueError, match="mean is given twice"):
+        restorers.load(f"{file}:mean=0,mean=1")
     theirs = original("SPAN", rgb_mean=(0.5, 0.4, 0.3))
     assert_same_image(restorers.load(file_of(theirs, metadata=theirs.hyperparameters)), theirs)
     theirs = original("Swin2SR")  # spandrel would take its window of 7 for a JPEG model's
