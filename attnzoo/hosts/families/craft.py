@@ -12,7 +12,7 @@ from .. import steps
 from ..adapter import Adapter, Declined, FastPath, HostAttention, has, holds, noise, other_parts
 from . import rectangles
 from .hat import PlainLayer
-from .restormer import Restormer, read_norm
+from .restormer import feed_forward, read_norm
 
 
 def _offsets(half: Any) -> Tensor:
@@ -58,7 +58,8 @@ class CRAFT(Adapter):
         return x.flatten(1, 2)
 
     def sample(self) -> tuple[Any, ...]:
-        params, side = {}, max(rectangles.window_of(self.layer.attns[0]))
+        params: dict[str, Tensor] = {}
+        side = max(rectangles.window_of(self.layer.attns[0]))
         for name, half in zip("hv", self.layer.attns, strict=True):
             params |= {f"biases_{name}": _offsets(half), f"rpi_sa_{name}": _index(half)}
         x = noise(1, 2 * side**2, self.layer.qkv.in_features)
@@ -98,8 +99,6 @@ class HighFrequencies(FastPath):
 class HybridFusion(FastPath):
     """Restormer's layer, with its queries from the convolutional branch."""
 
-    feed_forward = Restormer.feed_forward
-
     @staticmethod
     def matches(layer: Any) -> bool:
         attention = getattr(layer, "attn", None)
@@ -123,7 +122,7 @@ class HybridFusion(FastPath):
             return steps.project_add(out, proj, None if norm is None else x)
 
         x = steps.residual(x, read_norm(self.layer.norm1), attention)
-        x = steps.residual(x, read_norm(self.layer.norm2), self.feed_forward)
+        x = steps.residual(x, read_norm(self.layer.norm2), feed_forward(self.layer.ffn))
         return x.permute(0, 3, 1, 2)
 
     def sample(self) -> tuple[Any, ...]:

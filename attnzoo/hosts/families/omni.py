@@ -16,6 +16,7 @@ from .. import steps
 from ..adapter import Adapter, FastPath, HostAttention, has, holds, noise, other_parts, weights_of
 from ..bridge import Bridge
 from ..carry import square_table
+from .restormer import feed_forward
 
 PARTS, GRID = 13, 8  # how many parts a block has, and which of them attends on grids
 
@@ -70,8 +71,8 @@ def windowed_channel_attention(
     """
     sets = _split(packed.flatten(3), window, False)
     sets = sets.permute(0, 3, 4, 1, 2, 5) if across_windows else sets
-    images = sets.flatten(0, 2).contiguous().unflatten(3, packed.shape[3:])
-    out = ops.channel_attention(*unpack_qkv(images), temperature)
+    q, k, v = unpack_qkv(sets.flatten(0, 2).contiguous().unflatten(3, packed.shape[3:]))
+    out = ops.channel_attention(q, k, v, temperature)
     return _join(out.reshape(*sets.shape[:5], -1), across_windows)
 
 
@@ -89,13 +90,7 @@ def _between_channels(x: Tensor, layer: Any, across_windows: bool) -> Tensor:
 
 
 def _feed_forward(x: Tensor, layer: Any) -> Tensor:
-    ffn = layer.fn
-    layers = (
-        steps.linear(ffn.project_in),
-        steps.depthwise(ffn.dwconv),
-        steps.linear(ffn.project_out),
-    )
-    return steps.residual(x, _norm(layer.norm), lambda x, norm: steps.gated_mlp(x, norm, *layers))
+    return steps.residual(x, _norm(layer.norm), feed_forward(layer.fn))
 
 
 def _convolutions(x: Tensor, layer: Any) -> Tensor:

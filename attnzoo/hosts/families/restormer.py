@@ -31,6 +31,12 @@ def read_norm(module: Any) -> Norm:
     return Norm(module.body.weight, bias, 1e-5, bias is not None)
 
 
+def feed_forward(ffn: Any) -> steps.Branch:
+    """Restormer's gated one, which CRAFT and Omni-SR have too."""
+    layers = steps.linear(ffn.project_in), steps.depthwise(ffn.dwconv)
+    return lambda x, norm: steps.gated_mlp(x, norm, *layers, steps.linear(ffn.project_out))
+
+
 class Restormer(Adapter):
     looks_for = "Restormer: `attn` with a temperature, and convolutions " + ", ".join(
         CONVOLUTIONS.values()
@@ -46,7 +52,7 @@ class Restormer(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1).contiguous()
         x = steps.residual(x, read_norm(self.layer.norm1), self.attention)
-        x = steps.residual(x, read_norm(self.layer.norm2), self.feed_forward)
+        x = steps.residual(x, read_norm(self.layer.norm2), feed_forward(self.layer.ffn))
         return x.permute(0, 3, 1, 2)
 
     def attention(self, x: Tensor, norm: Norm | None) -> Tensor:
@@ -54,11 +60,6 @@ class Restormer(Adapter):
         layers = steps.linear(attn.qkv), steps.depthwise(attn.qkv_dwconv)
         proj, temperature = steps.linear(attn.project_out), attn.temperature.flatten()
         return steps.channels(x, norm, *layers, proj, temperature)
-
-    def feed_forward(self, x: Tensor, norm: Norm | None) -> Tensor:
-        ffn = self.layer.ffn
-        layers = steps.linear(ffn.project_in), steps.depthwise(ffn.dwconv)
-        return steps.gated_mlp(x, norm, *layers, steps.linear(ffn.project_out))
 
     def sample(self) -> tuple[Any, ...]:
         # Channels last, as the layer before it will leave them.
