@@ -9,7 +9,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -93,19 +93,25 @@ class _Unpickler(pickle._Unpickler):
         if self.room < 0:
             raise EOFError("its contents are larger than the file")
 
-    dispatch = pickle._Unpickler.dispatch | {
+    dispatch: ClassVar[Any] = pickle._Unpickler.dispatch | {
         pickle.BUILD[0]: _set_state,
         pickle.BYTEARRAY8[0]: _read_bytearray,
     }
 
 
 def read_without_objects(file: Path) -> Any:
-    """What was saved, with dicts for objects. Of a whole model, its state dict."""
+    """What was saved, with dicts for objects. For a whole model, its state dict."""
     size = file.stat().st_size
     with file.open("rb") as content:
         zipped = content.read(2) == b"PK"
         content.seek(0)
         stored = _from_archive(content, size) if zipped else _from_stream(content, size)
+    if type(stored) is dict:
+        return {key: _weights_or(value) for key, value in stored.items()}
+    return _weights_or(stored)
+
+
+def _weights_or(stored: Any) -> Any:
     return dict(_state_of(stored, "", set())) or stored
 
 

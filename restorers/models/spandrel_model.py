@@ -74,7 +74,15 @@ class SpandrelModel(Restorer):
         with nullcontext() if mixes else torch.autocast(image.device.type, enabled=False):
             if self.architecture in _ONE_AT_A_TIME or getattr(self.model, "mode", "") == "FDnCNN":
                 return torch.cat([self.call(self.model, one) for one in image.split(1)])
-            return self.call(self.model, image)
+            try:
+                return self.call(self.model, image)
+            except ValueError as error:
+                if "more than 1 value per channel" not in str(error):
+                    raise
+                raise ValueError(
+                    f"the batch norms of a {self.architecture} train on two images or more at a "
+                    "time: batch_size must be at least twice accumulate times the processes"
+                ) from error
 
     def swapped(self) -> dict[str, nn.Module]:
         """The blocks that `attnzoo.swap` put in, by their names in `model`."""

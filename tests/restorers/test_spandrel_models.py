@@ -218,6 +218,12 @@ def test_a_swapped_hosts_run_resumes_to_the_same_weights(file_of, tiny, tmp_path
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
+def test_a_dat_says_that_it_cannot_train_on_one_image_at_a_time(file_of, tiny, tmp_path):
+    config = tiny | {"model": {}, "batch_size": 2, "accumulate": 2}
+    with pytest.raises(ValueError, match="batch_size must be at least twice accumulate"):
+        restorers.train(config, tmp_path / "out", init=file_of("DAT"))
+
+
 def test_an_ablation_compares_a_hosts_own_attention_with_another(
     file_of, tiny, tmp_path, brief_timing
 ):

@@ -106,6 +106,8 @@ def test_torchscript_and_a_whole_model_give_their_weights_and_run_nothing(tmp_pa
     for options in FORMATS:
         torch.save(layers, file, **options)
         assert_same(read_weights(file)[0][0], layers.state_dict())
+    torch.save({"model": layers, "epoch": 3}, file)
+    assert_same(read_weights(file)[0][0], layers.state_dict())
     torch.jit.trace(layers, torch.ones(1, 3, 4, 4)).save(file)
     assert_same(read_weights(file)[0][0], layers.state_dict())
     torch.jit.script(layers.append(Announces())).save(file)
