@@ -48,14 +48,26 @@ def labels(ablation: Ablation) -> Column:
 
 
 def costs(ablation: Ablation) -> list[Column]:
+    """A latency never stands without the backend that gave it."""
     results = ablation.results
+    timed = {"latency_ms": "ms", "compiled_latency_ms": "compiled"}
+    ran_on = results["backend"].where(results["mode"] != "graph", results["backend"] + ", graph")
     return [
         Column("params", _printed(results["params"], short_count)),
         Column("MACs", _printed(results["macs"], short_count)),
-        Column("ms", _printed(results["latency_ms"], "{:.2f}".format)),
-        Column("MB", _printed(results["peak_memory_mb"], "{:.1f}".format)),
-        Column("backend", list(results["backend"] + ", " + results["mode"]), is_text=True),
+        *(Column(timed[x], _printed(results[x], "{:.2f}".format)) for x in timed if x in results),
+        Column("backend", _printed(ran_on, str), is_text=True),
     ]
+
+
+def memory(ablation: Ablation) -> Column:
+    return Column("MB", _printed(ablation.results["peak_memory_mb"], "{:.1f}".format))
+
+
+def settings(ablation: Ablation) -> list[Column]:
+    """What each row sets, or `match` and `tune` gave it, if anything."""
+    cells = _printed(ablation.results.get("settings", ()), str)
+    return [Column("settings", cells, is_text=True)] if any(cells) else []
 
 
 def scores(summary: pd.DataFrame, test_set: str = "", *, spread: bool = True) -> list[Column]:

@@ -51,6 +51,15 @@ def gains_over_first(scores: np.ndarray) -> Gains:
     return Gains(mean, margin, (margin + stdtrit(seeds - 1, POWER) * own) / bias)
 
 
+def resolves(scores: np.ndarray, gain: float, rows: np.ndarray | bool = True) -> np.ndarray:
+    """Whether these are seeds enough to find `gain` in each of `rows`.
+
+    It looks at the noise alone. To stop on a verdict would give chance a try with every seed.
+    """
+    detectable = gains_over_first(scores).detectable
+    return np.all(detectable <= gain, -1, where=rows) & (scores.shape[-1] >= 3)
+
+
 def _pooled_error(scores: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A gain's standard error, and its degrees of freedom by Satterthwaite's rule.
 

@@ -50,18 +50,18 @@ def escaped(text: str) -> str:
 
 
 def _chosen_columns(ablation: Ablation) -> list[Column]:
-    params, macs, latency, *_ = columns.costs(ablation)
     sets = columns.each_set(ablation)
     several = ablation.runs["test_set"].nunique() > 1
     symmetric = ablation.results["symmetries"].str.contains("rotation|flip", na=False).any()
+    gain, verdicts = columns.comparison(ablation)
+    gains = [y if y == "failed" else x for x, y in zip(gain.cells, verdicts.cells, strict=True)]
     return [
         columns.labels(ablation),
         *columns.declared(ablation),
-        params,
-        macs,
-        latency,
+        *columns.settings(ablation),
+        *columns.costs(ablation),
         *(column for name in sets for column in columns.scores(sets[name], name, spread=False)),
-        replace(columns.gain(ablation.results), header="mean gain" if several else "gain"),
+        replace(gain, header="mean gain" if several else "gain", cells=gains),
         *(
             column
             for column in columns.diagnostics(ablation)

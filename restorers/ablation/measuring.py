@@ -1,12 +1,12 @@
 """Scores, crops and diagnostics of a study's models, each measured once."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -34,6 +34,9 @@ from restorers.user_blocks import failure_in_user_code
 
 Place = tuple[str, int]  # a dataset's name, and an image's place in it
 
+BEST_PSNR = 100.0
+"""What an exact image scores. Its infinity would make every mean and gain meaningless."""
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -48,6 +51,11 @@ class Measured:
     def psnr(self) -> float:
         return fmean(scores["means"]["psnr"] for scores in self.sets.values())
 
+    @property
+    def exact(self) -> list[str]:
+        """The names of the images that it restored without any error."""
+        return [name for scores in self.sets.values() for name in scores["exact"]]
+
     def records(self) -> Iterator[dict[str, Any]]:
         """A line for each dataset, and for each of its parts, such as DPDD's indoor scenes."""
         for name, scores in self.sets.items():
@@ -58,15 +66,32 @@ class Measured:
 
 
 class Evaluator:
-    """The test images, and the digests by which results on them are cached."""
+    """Held-out images, and the digests by which results on them are cached."""
 
-    def __init__(self, data: DataModule, group: ProcessGroup) -> None:
+    def __init__(
+        self, data: DataModule, sets: Mapping[str, Sequence[Case]], group: ProcessGroup
+    ) -> None:
         self.data, self.scale, self.device = data, data.task.scale, group.device
-        self._digests = {name: group.map(_digest, cases) for name, cases in data.test.items()}
+        self.blank: list[str] = []
+        """Images of one colour are left out: a level of rounding moves their PSNR by tens of dB."""
+        self.sets: dict[str, list[Case]] = {}
+        self._digests: dict[str, list[str]] = {}
+        self.images: set[str] = set()
+        """The digests of the ground truth."""
+        for name, cases in sets.items():
+            for case, seen in zip(cases, group.map(_Seen.of, cases), strict=True):
+                if seen.blank:
+                    self.blank += [seen.name] * (seen.name not in self.blank)
+                    continue
+                self.sets.setdefault(name, []).append(case)
+                self._digests.setdefault(name, []).append(seen.pair)
+                self.images.add(seen.ground_truth)
+            if name not in self.sets:
+                raise ValueError(f"every image of {name} is blank, so it can't rank models")
 
     @property
     def protocol(self) -> str:
-        return str(next(iter(self.data.test.values()))[0].protocol)
+        return str(next(iter(self.sets.values()))[0].protocol)
 
     def untrained(self, folder: Path) -> Measured:
         """What the input scores with no model: its bicubic enlargement, or itself."""
@@ -74,18 +99,20 @@ class Evaluator:
         results = ResultCache(folder / f".{name}", name)
         return self._measure(name, None, results, lambda: self.data.baseline, with_crops=True)
 
-    def trained(self, run: Run, *, with_crops: bool, with_diagnostics: bool) -> Measured:
+    def trained(self, run: Run, with_crops: bool, diagnostics: Collection[str]) -> Measured:
         with (run.folder / FINAL).open("rb") as weights:
             results = ResultCache(run.folder, hashlib.file_digest(weights, "sha256").hexdigest())
         net = cache(lambda: load(run.folder / FINAL).to(self.device))
         measured = self._measure(run.label, run.config.seed, results, net, with_crops)
-        if not with_diagnostics:
+        if not diagnostics:
             return measured
         try:
             found = results.get_or_compute(
                 "diagnostics",
-                run.config.task_identity(),
-                lambda: table_columns(net(), run.build, self.device, self.data.degrade),
+                [run.config.task_identity(), sorted(diagnostics)],
+                lambda: table_columns(
+                    net(), run.build, self.device, self.data.degrade, diagnostics
+                ),
             )
         except Exception as error:  # whatever a user's block raises, the scores still stand
             cause = failure_in_user_code(error) or f"{type(error).__name__}: {error}"
@@ -94,8 +121,8 @@ class Evaluator:
 
     def comparisons(self, models: list[Measured]) -> Comparisons:
         """`models` begins with the untrained one, whose crop may be the input over again."""
-        for name, index in shown_images(self.data.test):
-            pair = self.data.test[name][index].read()
+        for name, index in shown_images(self.sets):
+            pair = self.sets[name][index].read()
             square = most_detailed(pair.ground_truth, self.scale)
             untrained, *trained = (
                 Crop(each.label, each.crops[name, index], each.sets[name]["image_psnr"][index])
@@ -123,12 +150,16 @@ class Evaluator:
             (name, index): results.get_or_compute(
                 "crop", self._digests[name][index], partial(self._crop, net, name, index)
             )["png"]
-            for name, index in (shown_images(self.data.test) if with_crops else ())
+            for name, index in (shown_images(self.sets) if with_crops else ())
         }
         return Measured(label, seed, sets, crops)
 
     def _score(self, net: Callable[[], nn.Module], name: str) -> dict[str, Any]:
-        evaluation = score(net(), {name: self.data.test[name]}, self.device)
+        def capped(score_image: Callable[[Case], Any], cases: Any) -> Iterator[Any]:
+            for image in map(score_image, cases):
+                yield replace(image, values=image.values | {"psnr": min(image.psnr, BEST_PSNR)})
+
+        evaluation = score(net(), {name: self.sets[name]}, self.device, capped)
         (scores,) = evaluation.sets
 
         def means(of: DatasetScore) -> dict[str, float]:
@@ -138,27 +169,35 @@ class Evaluator:
             "means": means(scores),
             "parts": {part.name.removeprefix(f"{name} "): means(part) for part in scores.parts},
             "image_psnr": [image.psnr for image in scores.images],
+            "exact": [image.name for image in scores.images if image.psnr == BEST_PSNR],
             "tiled": scores.tiled,
         }
 
     def _crop(self, net: Callable[[], nn.Module], name: str, index: int) -> dict[str, Any]:
         """Cut from the whole image's output, since a block may see all of its input."""
-        pair = self.data.test[name][index].read()
+        pair = self.sets[name][index].read()
         output = Inference(open_model(net()), self.device)(pair.degraded)
         png = most_detailed(pair.ground_truth, self.scale).cut(output.pixels, self.scale)
         return {"png": png, "tiled": output.tiles > 1}
 
 
 def table_columns(
-    trained: nn.Module, fresh: Fresh, device: Device, degrade: Degradation | None = None
+    trained: nn.Module,
+    fresh: Fresh,
+    device: Device,
+    degrade: Degradation | None = None,
+    wanted: Collection[str] = ("equivariance", "ntk", "srga"),
 ) -> dict[str, float]:
     """The diagnostics, on the inputs that the model was trained on. Lower is better in each."""
-    probe = Probe(trained, device)
-    errors = equivariance_errors(probe, degrade=degrade)
-    return {f"{kind}_error": error.of_change for kind, error in errors.items()} | {
-        "ntk": mean_ntk_condition(probe, fresh),
-        "srga": fmean(srga_scores(probe, degrade=degrade).values()),
-    }
+    probe, found = Probe(trained, device), {}
+    if "equivariance" in wanted:
+        errors = equivariance_errors(probe, degrade=degrade)
+        found |= {f"{kind}_error": error.of_change for kind, error in errors.items()}
+    if "ntk" in wanted:
+        found["ntk"] = mean_ntk_condition(probe, fresh)
+    if "srga" in wanted:
+        found["srga"] = fmean(srga_scores(probe, degrade=degrade).values())
+    return found
 
 
 def declarations(net: Any) -> dict[str, str]:
@@ -181,10 +220,21 @@ def declarations(net: Any) -> dict[str, str]:
     }
 
 
-def _digest(case: Case) -> str:
-    pair = case.read()
-    digest = hashlib.sha256(repr((case.protocol, case.part)).encode())
-    for image in (pair.degraded, pair.ground_truth):
-        digest.update(f"{image.shape}{image.dtype}".encode())
-        digest.update(np.ascontiguousarray(image).data)
+class _Seen(NamedTuple):
+    name: str
+    pair: str
+    ground_truth: str
+    blank: bool
+
+    @classmethod
+    def of(cls, case: Case) -> "_Seen":
+        pair = case.read()
+        truth, scoring = _digest(pair.ground_truth), repr((case.protocol, case.part))
+        blank = bool((pair.ground_truth == pair.ground_truth[0, 0]).all())
+        return cls(pair.name, _digest(pair.degraded, scoring + truth), truth, blank)
+
+
+def _digest(image: np.ndarray, beside: str = "") -> str:
+    digest = hashlib.sha256(f"{beside}{image.shape}{image.dtype}".encode())
+    digest.update(np.ascontiguousarray(image).data)
     return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from restorers.ablation import figures
 from restorers.ablation.crops import Comparisons
 from restorers.ablation.latex import latex
 from restorers.ablation.page import page
@@ -18,4 +19,6 @@ def write_report(ablation: Ablation, logs: pd.DataFrame, comparisons: Comparison
     write_csv(folder / "sets.csv", ablation.sets)
     write_atomically(folder / "results.md", markdown(ablation))
     write_atomically(folder / "results.tex", latex(ablation))
-    write_atomically(folder / "results.html", page(ablation, logs, comparisons))
+    drawn = figures.draw(ablation, logs)
+    write_atomically(folder / "results.html", page(ablation, drawn, comparisons))
+    figures.save(drawn, folder / "figures")

@@ -13,7 +13,7 @@ from typing import Any
 from restorers.devices import versions
 from restorers.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 """Raise it when a score, a diagnostic or a crop would come out otherwise than before."""
 
 MEASURED = "measured"

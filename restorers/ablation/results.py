@@ -10,7 +10,7 @@ import pandas as pd
 from restorers.ablation import captions, statistics
 from restorers.ablation.config import AblationConfig
 
-_LAST_COLUMNS = ["detectable_gain"]
+_LAST_COLUMNS = ["detectable_gain", "compiled_latency_ms", "settings"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def summarise(
     with_parts = pd.DataFrame(scores)
     with_parts["seed"] = pd.array([record["seed"] for record in scores], dtype="Int64")
     runs = with_parts[~with_parts.pop("is_part")].reset_index(drop=True)
-    baseline = study.baseline or next(iter(study.rows))
+    finished = [label for label in study.rows if label not in conditions.failed]
+    baseline = study.baseline_label if study.baseline_label in finished else finished[0]
     sets = statistics.summary_by_set(with_parts, baseline)
     lines = []
     for summary in statistics.summary(runs, baseline).to_dict("records"):
@@ -49,15 +50,25 @@ def summarise(
         for of_set in of_sets if len(of_sets) > 1 else ():
             for metric in statistics.metrics_in(runs):  # a dataset may be named `gain`
                 line.setdefault(f"{metric}_{of_set['test_set']}", of_set[metric])
-        block = study.rows.get(label) or label
-        line["block"] = block if isinstance(block, str) else json.dumps(block)
-        lines.append(line | properties.get(label, {}))
+        lines.append(line | {"block": _block(study, label)} | properties.get(label, {}))
     results = pd.DataFrame(lines)
     for frame in (results, sets):  # a program may read the older columns by their place
         for column in frame.columns.intersection(_LAST_COLUMNS):
             frame[column] = frame.pop(column)
     finding = captions.finding(results, baseline)
     notes = captions.notes(study, conditions, results, runs, baseline)
+    if failed := [{"attention": label, "verdict": "failed"} for label in conditions.failed]:
+        marked = [line | {"block": _block(study, line["attention"])} for line in failed]
+        results = pd.concat([results, pd.DataFrame(marked)], ignore_index=True)
+        marked = [
+            line | {"test_set": name} for name in sets["test_set"].unique() for line in failed
+        ]
+        sets = pd.concat([sets, pd.DataFrame(marked)], ignore_index=True)
     return Ablation(
         results, runs, sets, with_parts, finding, notes, baseline, folder, study, conditions.task
     )
+
+
+def _block(study: AblationConfig, label: str) -> str:
+    block = study.block(label) if label in study.rows else label
+    return block if isinstance(block, str) else json.dumps(block)

@@ -1,27 +1,29 @@
 """`restorers.ablate`: every row with every seed, on the same batches, then the report."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from restorers.ablation.captions import Conditions
-from restorers.ablation.config import AblationConfig, labelled
+from restorers.ablation.config import TUNING_SEED, AblationConfig
 from restorers.ablation.curves import read_logs
-from restorers.ablation.measuring import Evaluator, Measured, declarations
+from restorers.ablation.jobs import JobRunner
+from restorers.ablation.measuring import Evaluator, declarations
 from restorers.ablation.report import write_report
 from restorers.ablation.results import Ablation, summarise
+from restorers.ablation.rows import Settings, described, labelled
+from restorers.ablation.scheduler import Plan, Scheduler
+from restorers.ablation.timing import row_cost
 from restorers.configs.fields import Names, Source, listed
 from restorers.configs.reading import ConfigSource, checked, overridden, read_values
 from restorers.devices import Device
 from restorers.evaluation.cost import restorer_cost
 from restorers.files import exclusive
-from restorers.models.checkpoint import FINAL
+from restorers.models.checkpoint import FINAL, load
 from restorers.models.opening import open_model
-from restorers.terminal import note, progress_bars, quiet
+from restorers.terminal import note, quiet
 from restorers.training.data_module import DataModule
-from restorers.training.loop import fit
 from restorers.training.process_group import ProcessGroup, join_group
 from restorers.training.run import Run
 from restorers.training.trainer import output_folder, prepare, with_initial_task
@@ -45,6 +47,9 @@ def ablate(
         config, out, redo, device, **overrides: As for `train`. Runs already in `out` are reused.
         attention: Blocks that replace the config's rows.
         extra_rows: Further rows, as blocks by label.
+
+    Raises:
+        ValueError: If a row fails. The others still train, and the report is written first.
     """
     name, values = read_values(DEFAULT_RECIPE if config is None else config)
     if "rows" in overrides:  # first, or it would drop the extra rows
@@ -55,21 +60,34 @@ def ablate(
     again = listed(redo)
     with join_group(device) as group, ExitStack() as held:
         with quiet(not group.is_main):
-            runs, data = group.on_each(lambda: _prepare(study, folder, again, group))
-
-        def claim_folder() -> None:
-            held.enter_context(exclusive(folder))
-            for run in runs:
-                if run.label in again:
-                    run.retire()
-
-        group.on_main(claim_folder)
+            plan = group.on_each(lambda: Plan(study, folder))
+            candidates, runs, data = group.on_each(lambda: _prepare(plan, again, group))
+            runner = JobRunner(study, data, group)
+        group.on_main(lambda: held.enter_context(exclusive(folder)))
         if not all(group.all_gather(folder.is_dir())):
             raise ValueError(f"every machine must see {folder}: put --out on a shared file system")
-        evaluator = Evaluator(data, group)
-        measured = _train_and_measure(study, runs, evaluator, group)
+        with closing(Scheduler(plan, runner, group, again)) as scheduler:
+            if candidates:
+                scheduler.tune(candidates)
+                runs = _runs(plan, scheduler.labels)
+            scheduler.train(runs)
+            scheduler.resolve()
+        failures = "; ".join(f"{label} failed: {why}" for label, why in scheduler.failed.items())
+        if not scheduler.trained:
+            raise ValueError(failures)
         # The other processes wait, so that they don't disturb the timing.
-        return group.on_main(lambda: _report(study, runs, evaluator, measured, folder))
+        ablation = group.on_main(lambda: _report(scheduler, runner.test))
+    if failures:
+        raise RowsFailed(f"{failures}. The other rows are in {folder / 'results.md'}", ablation)
+    return ablation
+
+
+class RowsFailed(ValueError):
+    """Some rows did not finish. `ablation` has the results of the others."""
+
+    def __init__(self, message: str, ablation: Ablation) -> None:
+        super().__init__(message)
+        self.ablation = ablation
 
 
 def _with_rows(
@@ -90,16 +108,27 @@ def _with_rows(
     return {**values, "rows": rows} if rows else values
 
 
-def _prepare(
-    study: AblationConfig, folder: Path, redo: Sequence[str], group: ProcessGroup
-) -> tuple[list[Run], DataModule]:
+def _runs(plan: Plan, labels: Sequence[str]) -> list[Run]:
     # Seed by seed, so that a row that fails does so early.
-    runs = [Run(study.run(label, seed), folder) for seed in study.seeds for label in study.rows]
-    _refuse_namesakes(runs)
-    data = prepare(runs, redo, group.device)
+    return [plan.run(label, seed) for seed in plan.study.seeds for label in labels]
+
+
+def _prepare(
+    plan: Plan, redo: Sequence[str], group: ProcessGroup
+) -> tuple[dict[Run, Settings], list[Run], DataModule]:
+    """The runs of `tune`, those of the rows that it leaves alone, and the images."""
+    study = plan.study
+    candidates = {
+        plan.run(label, TUNING_SEED, each): each
+        for label in study.rows
+        for each in study.candidates(label)
+    }
+    runs = _runs(plan, [label for label in study.rows if not study.candidates(label)])
+    _refuse_namesakes([*candidates, *runs])
+    data = prepare([*candidates, *runs], redo, group.device, study)
     if data.baseline_name in study.rows:
         raise ValueError(f"the label {data.baseline_name!r} is taken by the report")
-    return runs, data
+    return candidates, runs, data
 
 
 def _refuse_namesakes(runs: Sequence[Run]) -> None:
@@ -114,51 +143,10 @@ def _refuse_namesakes(runs: Sequence[Run]) -> None:
                 )
 
 
-def _train_and_measure(
-    study: AblationConfig, runs: Sequence[Run], evaluator: Evaluator, group: ProcessGroup
-) -> list[Measured]:
-    diverged: dict[str, FloatingPointError] = {}
-    bars = progress_bars()
-    bars.disable |= not group.is_main  # they share a terminal
-    progress = bars.add_task("runs", total=len(runs))
-
-    def finish(run: Run) -> Measured | None:
-        bars.update(progress, completed=runs.index(run))
-        if run.label in diverged:
-            return None
-        reused = " (trained earlier)" if run.finished else ""
-        first = run.config.seed == study.seeds[0]
-        try:
-            fit(run, evaluator.data, ProcessGroup(group.device), bars)  # this process alone
-            found = evaluator.trained(
-                run, with_crops=first, with_diagnostics=first and study.diagnostics
-            )
-        except FloatingPointError as error:  # the other rows are still worth their night
-            diverged[run.label] = error
-            note(f"{run}: diverged; going on with the other rows")
-            return None
-        note(f"{run}: {found.psnr:.3f} dB{reused}")
-        return found
-
-    with bars:
-        measured = group.map(finish, runs)
-    if errors := {row: error for each in group.all_gather(diverged) for row, error in each.items()}:
-        raise FloatingPointError(
-            f"{next(iter(errors.values()))}. The other rows' runs are kept: "
-            f"leave out {', '.join(errors)} to get their table"
-        )
-    return list(filter(None, measured))
-
-
-def _report(
-    study: AblationConfig,
-    runs: Sequence[Run],
-    evaluator: Evaluator,
-    trained: list[Measured],
-    folder: Path,
-) -> Ablation:
-    data, untrained = evaluator.data, evaluator.untrained(folder)
-    of_first_seed = trained[: len(study.rows)]
+def _report(scheduler: Scheduler, evaluator: Evaluator) -> Ablation:
+    study, plan, trained = scheduler.study, scheduler.plan, scheduler.trained
+    data, untrained = evaluator.data, evaluator.untrained(plan.folder)
+    of_first_seed = {run: x for run, x in trained.items() if x.seed == study.seeds[0]}
 
     note("Measuring latency and memory")
     size = (study.latency_size, study.latency_size)
@@ -166,15 +154,22 @@ def _report(
         untrained.label: asdict(restorer_cost(open_model(data.baseline), size, evaluator.device))
     }
     properties: dict[str, dict[str, Any]] = {}
-    for run, measured in zip(runs, of_first_seed, strict=False):
-        model = open_model(run.folder / FINAL)
-        properties[run.label] = declarations(model.net) | measured.diagnostics
-        costs[run.label] = asdict(restorer_cost(model, size, evaluator.device))
+    for run, measured in of_first_seed.items():
+        properties[run.label] = declarations(load(run.folder / FINAL)) | measured.diagnostics
+        properties[run.label]["settings"] = described(plan.settings(run.label))
+        costs[run.label] = row_cost(study, run, evaluator.device)
 
-    undiagnosed = {each.label: each.undiagnosed for each in trained if each.undiagnosed}
-    conditions = Conditions(str(data.task), evaluator.protocol, undiagnosed)
-    scores = [record for each in (untrained, *trained) for record in each.records()]
-    ablation = summarise(study, conditions, scores, costs, properties, folder)
-    comparisons = list(evaluator.comparisons([untrained, *of_first_seed]))
-    write_report(ablation, read_logs(runs), comparisons)
+    everything = [untrained, *trained.values()]
+    conditions = Conditions(
+        str(data.task),
+        evaluator.protocol,
+        undiagnosed={each.label: each.undiagnosed for each in everything if each.undiagnosed},
+        failed=scheduler.failed,
+        blank=evaluator.blank,
+        exact=sorted({name for each in everything for name in each.exact}),
+    )
+    scores = [record for each in everything for record in each.records()]
+    ablation = summarise(study, conditions, scores, costs, properties, plan.folder)
+    comparisons = list(evaluator.comparisons([untrained, *of_first_seed.values()]))
+    write_report(ablation, read_logs(list(trained)), comparisons)
     return ablation

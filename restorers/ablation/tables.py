@@ -10,17 +10,18 @@ from restorers.ablation import columns
 from restorers.ablation.columns import Column
 from restorers.ablation.results import Ablation
 
-TERMINAL_WIDTH = 120
+TERMINAL_WIDTH = 100
 
 
 def terminal_tables(ablation: Ablation) -> Iterator[list[Column]]:
     """Each starts with the labels, and fits in `TERMINAL_WIDTH` if any column beside them can."""
-    psnr, ssim, *other_scores = columns.scores(ablation.results)
+    psnr, *other_scores = columns.scores(ablation.results)
     labels, costs = columns.labels(ablation), columns.costs(ablation)
-    quality = [psnr, ssim, *columns.comparison(ablation)]
+    quality = [psnr, *columns.comparison(ablation)]
     fits = _width([labels, *costs, *quality]) <= TERMINAL_WIDTH
     groups = [costs + quality] if fits else [quality, costs]
-    groups += [other_scores + _psnr_by_set(ablation), _properties(ablation)]
+    others = [*other_scores, *_psnr_by_set(ablation), columns.memory(ablation)]
+    groups += [others + columns.diagnostics(ablation), _stated(ablation)]
     for group in filter(None, groups):
         table = [labels]
         for column in group:
@@ -42,13 +43,15 @@ def as_records(table: list[Column]) -> list[dict[str, str]]:
 def markdown(ablation: Ablation) -> str:
     labels, scores = columns.labels(ablation), columns.scores(ablation.results)
     gains = columns.comparison(ablation)
-    main = [*columns.costs(ablation), *_psnr_by_set(ablation), *scores, *gains]
-    tables = [_markdown_table([labels, *group]) for group in (main, _properties(ablation))]
+    costs = [*columns.costs(ablation), columns.memory(ablation)]
+    main = [*costs, *_psnr_by_set(ablation), *scores, *gains]
+    properties = _stated(ablation) + columns.diagnostics(ablation)
+    tables = [_markdown_table([labels, *group]) for group in (main, properties)]
     return "\n\n".join([*tables, *map(_escaped, [ablation.finding, *ablation.notes])]) + "\n"
 
 
-def _properties(ablation: Ablation) -> list[Column]:
-    return [*columns.declared(ablation), *columns.diagnostics(ablation)]
+def _stated(ablation: Ablation) -> list[Column]:
+    return [*columns.settings(ablation), *columns.declared(ablation)]
 
 
 def _psnr_by_set(ablation: Ablation) -> list[Column]:

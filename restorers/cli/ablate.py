@@ -1,4 +1,5 @@
-from typing import Annotated
+import textwrap
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -33,9 +34,7 @@ def ablate(
     With no CONFIG, a small recipe runs offline in a few minutes. The same command again goes on
     where it stopped.
     """
-    from restorers.ablation.tables import as_records, terminal_tables
-    from restorers.terminal import note, print_json, print_table
-    from restorers.training.process_group import is_main_process
+    from restorers.ablation.runner import RowsFailed
 
     overrides = options.settings(
         assignments,
@@ -45,9 +44,21 @@ def ablate(
         seeds=",".join(seed).split(",") if seed else None,
         attention=",".join(attention) if attention else None,
     )
-    ablation = restorers.ablate(
-        config, out, extra_rows=options.rows(row), redo=redo, device=device, **overrides
-    )
+    try:
+        ablation = restorers.ablate(
+            config, out, extra_rows=options.rows(row), redo=redo, device=device, **overrides
+        )
+    except RowsFailed as error:
+        _print(error.ablation, as_json)
+        raise
+    _print(ablation, as_json)
+
+
+def _print(ablation: Any, as_json: bool) -> None:
+    from restorers.ablation.tables import TERMINAL_WIDTH, as_records, terminal_tables
+    from restorers.terminal import note, print_json, print_table
+    from restorers.training.process_group import is_main_process
+
     if not is_main_process():
         return
     if as_json:
@@ -59,5 +70,6 @@ def ablate(
         for table in terminal_tables(ablation):
             print_table(as_records(table), [column.title for column in table if column.is_text])
             print()
-        print(ablation.finding, "", *ablation.notes, sep="\n")
-    note(f"Saved results.md, results.html, results.tex and the CSV files in {ablation.folder}")
+        for line in (ablation.finding, "", *ablation.notes):
+            print(textwrap.fill(line, TERMINAL_WIDTH, break_on_hyphens=False))
+    note(f"Saved results.md, .html and .tex, the CSV files and the figures in {ablation.folder}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import attnzoo
 from attnzoo.devices import synchronize
@@ -55,14 +55,10 @@ def _cost(module: Any, shape: tuple[int, ...], size: tuple[int, int], device: to
         with attnzoo.record_backends() as backends:
             module(x)  # also the warm-up, which compiles the kernels
         peak = peak_memory(lambda: module(x), device)
-    acceleration.optimize(module)
-    if device.type == "cuda":
-        for _ in range(EAGER_CALLS + 1):  # until its graph is captured
-            module(x)
     cost = Cost(
         params=params,
         macs=macs,
-        latency_ms=1e3 * median_seconds(lambda: module(x), device),
+        latency_ms=latency_ms(module, x),
         peak_memory_mb=peak / 1e6,
         backend="+".join(sorted(backends)) or "torch",
         dtype=str(dtype).removeprefix("torch."),
@@ -72,6 +68,15 @@ def _cost(module: Any, shape: tuple[int, ...], size: tuple[int, int], device: to
     )
     acceleration.release(module)
     return cost
+
+
+@torch.no_grad()
+def latency_ms(module: nn.Module, x: Tensor) -> float:
+    """This optimises the module, in place."""
+    acceleration.optimize(module)
+    for _ in range(EAGER_CALLS + 1 if x.is_cuda else 1):  # until its graph is captured
+        module(x)
+    return 1e3 * median_seconds(lambda: module(x), x.device)
 
 
 def median_seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -1,6 +1,6 @@
 """The parts that restorers share. Maps are (B, H, W, C)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from attnzoo.blocks.base import positive, probability
 from attnzoo.blocks.qkv import swin_linear
 from attnzoo.ops.norm import BiasFreeNorm
 from attnzoo.registry import Spec
-from attnzoo.seeding import seeded
+
+from .initialising import seeded_block
 
 
 class MLP(nn.Module):
@@ -71,8 +72,7 @@ class Layer(nn.Module):
         self.norm1 = norm(dim)
         # The block draws from its own stream, so its kind doesn't change any other weight.
         seed = int(torch.randint(2**62, (), device="cpu"))
-        with seeded(seed):
-            self.attn = attnzoo.build_at(attention, dim, **place)
+        self.attn = seeded_block(attention, dim, seed, **place)
         self.norm2 = norm(dim)
         self.feed_forward = feed_forward
 
@@ -101,7 +101,10 @@ def ramp_drop_path(layers: list[Layer], drop_path: float) -> None:
 
 
 def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec]:
-    """A block for each layer, at these `levels`, from one for all or a list by layer or level."""
+    """A block for each layer, at these `levels`, from one for all or a list by layer or level.
+
+    Any shorter list repeats.
+    """
     count, level_count = len(levels), max(levels, default=0) + 1
     if isinstance(attention, str) or hasattr(attention, "keys"):
         return [attention] * count  # type: ignore[list-item]
@@ -112,8 +115,21 @@ def each_layer(attention: Spec | Iterable[Spec], levels: list[int]) -> list[Spec
         return blocks
     if len(blocks) == level_count > 1:
         return [blocks[level] for level in levels]
+    if blocks and count % len(blocks) == 0:
+        return list(_in_turn(blocks * (count // len(blocks))))
     where = f" on {level_count} levels" if level_count > 1 else ""
-    raise ValueError(f"attention lists {len(blocks)} blocks, but there are {count} layers{where}")
+    raise ValueError(
+        f"attention lists {len(blocks)} blocks, but there are {count} layers{where}: "
+        "a shorter list must repeat a whole number of times"
+    )
+
+
+def _in_turn(blocks: list[Spec]) -> Iterator[Spec]:
+    """Each counts only the layers of its kind, or windows in every second one would never shift."""
+    for place, block in enumerate(blocks):
+        spec = {"name": block} if isinstance(block, str) else block
+        counts = "name" in spec and "layer_index" in attnzoo.info(spec["name"]).options
+        yield {"layer_index": blocks[:place].count(block), **spec} if counts else block
 
 
 def norm_type(bias: bool) -> Callable[[int], nn.Module]:

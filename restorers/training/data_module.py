@@ -1,7 +1,7 @@
 """An experiment's images, read and checked before the first step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from torch import nn
@@ -21,9 +21,17 @@ from restorers.training.config import ExperimentConfig
 class DataModule:
     task: Task
     files: list[str]  # each training image's name and digest, in the order they are drawn from
+    groups: list[list[Example]]  # the training images, by their degradation
     stages: dict[int, Patches]  # by first step
     validation: dict[str, list[Case]]
     test: dict[str, list[Case]]
+
+    def for_run(self, config: ExperimentConfig) -> "DataModule":
+        """The same images, in the patches of a run that may have sizes of its own."""
+        sizes = [(start, x.patch_size, x.batch_size) for start, x in self.stages.items()]
+        if sizes == [(x.start, x.patch_size, x.batch_size) for x in config.all_stages]:
+            return self
+        return replace(self, stages=_stages(config, self.task, self.groups))
 
     def stage(self, step: int) -> Patches:
         return self.stages[max(start for start in self.stages if start <= step)]
@@ -67,6 +75,7 @@ def read_data(config: ExperimentConfig, scale: int, channels: int) -> DataModule
     return DataModule(
         task,
         [f"{each.name}:{'+'.join(each.digests)}" for each in everything],
+        groups,
         _stages(config, task, groups),
         cases_of(validation, task, quick, validated_on),
         cases_of(test, task, full, tested_on),

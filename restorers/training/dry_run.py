@@ -14,16 +14,23 @@ from restorers.training.run import Run
 from restorers.training.step import TrainingStep, as_float
 from restorers.user_blocks import failure_in_user_code
 
+_MOST_BATCHES = 20  # a block may choose among its weights, by chance or by the image
 
-def dry_run(run: Run, data: DataModule, device: torch.device) -> None:
-    """Train, count, reload and score the run's model once. Nothing on disk changes."""
-    degraded, ground_truth = (images.to(device) for images in data.batch(0, 0, slice(2)))
+
+def dry_run(run: Run, data: DataModule, device: torch.device) -> list[str]:
+    """Train, count, reload and score the run's model once. Nothing on disk changes.
+
+    Returns the names of the weights that got no gradient.
+    """
+    degraded = data.batch(0, 0, slice(2))[0].to(device)
     held_out = list(chain(*data.test.values(), *data.validation.values()))
     with generators.forked(device):
         net, other = (run.build(run.config.seed + n).to(device) for n in (0, 1))
         try:
-            step = TrainingStep(net, loss=run.config.loss, precision=run.config.precision)
-            step(degraded, ground_truth, lr=0)
+            step = TrainingStep(
+                net, loss=run.config.loss, precision=run.config.precision, cuda_graphs=False
+            )
+            idle = _without_gradient(step, data, device)
             net.macs(*degraded.shape[2:])
             _check_reloading(net, other, as_float(degraded))
             if held_out:
@@ -32,6 +39,17 @@ def dry_run(run: Run, data: DataModule, device: torch.device) -> None:
                     score(net, {"": [awkward]}, device)
         except Exception as error:
             raise ValueError(f"{run.label}: {failure_in_user_code(error) or error}") from error
+    return idle
+
+
+def _without_gradient(step: TrainingStep, data: DataModule, device: torch.device) -> list[str]:
+    idle = {name: x for name, x in step.net.named_parameters() if x.requires_grad}
+    for number in range(_MOST_BATCHES):
+        degraded, ground_truth = (x.to(device) for x in data.batch(0, number, slice(2)))
+        step(degraded, ground_truth, lr=0)
+        if not (idle := {name: x for name, x in idle.items() if x.grad is None}):
+            break
+    return list(idle)
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ def fit(run: Run, data: DataModule, group: ProcessGroup, bars: Progress) -> None
 
         if group.on_main(take_folder):
             with generators.forked(group.device):
-                loop = _Loop(run, data, group)
+                loop = _Loop(run, data.for_run(run.config), group)
                 held.callback(loop.step.release)
                 held.callback(loop.store.close)
                 loop.finish(bars)

@@ -1,7 +1,7 @@
 """A run's folder, and the identity that says whether it may be resumed or reused."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from restorers.devices import versions
 from restorers.files import exclusive, write_atomically
 from restorers.models import build
 from restorers.models.checkpoint import BEST, FINAL, LATEST, check_format
+from restorers.models.initialising import with_weights_of
 from restorers.models.presets import backbone_defaults
 from restorers.terminal import note
 from restorers.training.config import Optimisation, TrainConfig
@@ -25,10 +26,21 @@ RECORD, LOG = "run.json", "log.jsonl"
 
 
 class Run:
-    """One model with one seed, in `out/<label>/seed-<n>`. Making one builds the model once."""
+    """One model with one seed, in `out/<label>/seed-<n>`. Making one builds the model once.
 
-    def __init__(self, config: TrainConfig, out: Path, blocks: Names = None) -> None:
+    `paired_with` has the options of a model of nearly the same shape, whose initial weights this
+    one takes where they fit. A wider layer would otherwise shift every later draw.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        out: Path,
+        blocks: Names = None,
+        paired_with: Mapping[str, Any] | None = None,
+    ) -> None:
         self.config = config
+        self._paired_with = paired_with and options_with_blocks_loaded(paired_with)
         self._options = options_with_blocks_loaded(config.model)
         self.init = InitialWeights(config.init, self._options, blocks) if config.init else None
         self.label = config.label or str(self.init.preset if self.init else config.model["preset"])
@@ -55,9 +67,13 @@ class Run:
 
     def build(self, seed: int | None = None) -> Any:
         """The model with the initial weights of a seed, by default the run's."""
-        torch.manual_seed(self.config.seed if seed is None else seed)
+        seed = self.config.seed if seed is None else seed
         try:
-            return self.init.build() if self.init else build(**self._options)
+            torch.manual_seed(seed)
+            source = build(**self._paired_with) if self._paired_with else None
+            if source is None:
+                return self.init.build() if self.init else build(**self._options)
+            return with_weights_of(source, build(**self._options))
         except Exception as error:
             raise ValueError(f"{self.label}: {failure_in_user_code(error) or error}") from error
 

@@ -7,9 +7,12 @@ from restorers.training.config import Training
 
 def learning_rate(config: Training, step: int) -> float:
     """A linear warm-up, `constant_steps` at `lr`, then a cosine down to `min_lr`."""
-    if step < config.warmup_steps:
-        return config.lr * (step + 1) / config.warmup_steps
-    decay_from = config.warmup_steps + config.constant_steps
+    warmup, constant = config.warmup_steps, config.constant_steps
+    if warmup > config.steps:  # a recipe cut short by --steps would never reach `lr`
+        warmup, constant = config.steps // 10, constant if constant < config.steps // 2 else 0
+    if step < warmup:
+        return config.lr * (step + 1) / warmup
+    decay_from = warmup + constant
     if step < decay_from:
         return config.lr
     done = (step - decay_from) / (config.steps - decay_from)

@@ -17,7 +17,7 @@ from restorers.evaluation.scoring import Evaluation, score
 from restorers.models.checkpoint import FINAL, load, read_checkpoint, trained_for
 from restorers.terminal import note, progress_bars, quiet
 from restorers.training import generators
-from restorers.training.config import TrainConfig
+from restorers.training.config import ExperimentConfig, TrainConfig
 from restorers.training.data_module import DataModule, read_data
 from restorers.training.dry_run import dry_run
 from restorers.training.loop import fit
@@ -127,17 +127,30 @@ def output_folder(out: Source | None, config_name: str) -> Path:
     return folder
 
 
-def prepare(runs: Sequence[Run], redo: Sequence[str], device: torch.device) -> DataModule:
+def prepare(
+    runs: Sequence[Run],
+    redo: Sequence[str],
+    device: torch.device,
+    study: ExperimentConfig | None = None,
+) -> DataModule:
     """Read the data that the runs share, and check them all. Nothing on disk changes."""
     one_of_each = {run.label: run for run in runs}
     for label in redo:
         if label not in one_of_each:
             raise unknown("label to redo", label, list(one_of_each))
-    data = read_data(runs[0].config, runs[0].scale, runs[0].in_channels)
+    first = runs[0]
+    data = read_data(study or first.config, first.scale, first.in_channels)
     for run in runs:
+        if (run.scale, run.in_channels) != (first.scale, first.in_channels):
+            raise ValueError(f"{run.label} and {first.label} differ in their scale or channels")
+        data.for_run(run.config)
         if run.label not in redo:
             run.check(data.files)
-    for run in one_of_each.values():
-        if run.user_blocks:
-            dry_run(run, data, device)
+    for label, run in one_of_each.items():
+        if run.user_blocks and (idle := dry_run(run, data.for_run(run.config), device)):
+            message = f"{label}: {idle[0]} gets no gradient, so it would never train"
+            begun = any(each.folder.exists() for each in runs if each.label == label)
+            if study and (label in redo or not begun):
+                raise ValueError(f"{message}. Use it, or call requires_grad_(False) on it")
+            note(message)
     return data

@@ -100,3 +100,23 @@ def cli(capsys, tmp_path, monkeypatch, brief_timing):
         return SimpleNamespace(status=stopped.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def no_page(request, monkeypatch):
+    """Drawing takes longer than these studies do, so only tests that ask for `page` draw."""
+    if "page" not in request.fixturenames:
+        monkeypatch.setattr("restorers.ablation.report.page", lambda *_: "")
+        monkeypatch.setattr("restorers.ablation.figures.draw", lambda *_: {})
+    monkeypatch.setattr("restorers.ablation.figures.save", lambda *_: None)
+
+
+@pytest.fixture
+def page(tmp_path):
+    return lambda: (tmp_path / "out/results.html").read_text("utf-8")
+
+
+@pytest.fixture
+def study(tiny):
+    rows = {"seeds": [0, 1], "rows": ["window", "sliding"]}
+    return tiny | rows | {"steps": 2, "latency_size": 8, "diagnostics": False, "compile": False}

@@ -19,24 +19,6 @@ pytestmark = pytest.mark.usefixtures("brief_timing", "no_page")
 
 
 @pytest.fixture
-def no_page(request, monkeypatch):
-    """Drawing takes longer than these studies do, so only tests that ask for `page` draw."""
-    if "page" not in request.fixturenames:
-        monkeypatch.setattr("restorers.ablation.report.page", lambda *_: "")
-
-
-@pytest.fixture
-def page(tmp_path):
-    return lambda: (tmp_path / "out/results.html").read_text("utf-8")
-
-
-@pytest.fixture
-def study(tiny):
-    rows = {"seeds": [0, 1], "rows": ["window", "sliding"]}
-    return tiny | rows | {"steps": 2, "latency_size": 8, "diagnostics": False}
-
-
-@pytest.fixture
 def steps(monkeypatch):
     """The clean batch of every training step taken so far."""
     taken, original = [], TrainingStep.__call__
@@ -158,8 +140,9 @@ def test_a_faulty_block_is_named_before_any_training(
 
 def test_a_row_that_diverges_does_not_cost_the_others(study, tmp_path, block_file):
     block_file.write_text(block_file.read_text().replace("0.25", "torch.nan"))
-    with pytest.raises(FloatingPointError, match="leave out RowAttention"):
+    with pytest.raises(ValueError, match=r"RowAttention failed: .* NaN") as raised:
         restorers.ablate(study, tmp_path / "out", attention=f"{block_file}:RowAttention,window")
+    assert "So window stands in for RowAttention as the baseline." in raised.value.ablation.notes
     assert len(list(tmp_path.glob("out/window/seed-*/model.safetensors"))) == 2
 
 
@@ -321,7 +304,7 @@ WAIT_FOR_THE_OTHER = """
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("x = x * torch.nan", "leave out RowAttention"),
+        ("x = x * torch.nan", "RowAttention failed"),
         ("raise KeyError('mine')", "KeyError"),
         ("os._exit(1)", "another process of this job has stopped"),
     ],

@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 from scipy import stats
+from scipy.spatial.distance import pdist
 
 from restorers.ablation import curves, plots
 from restorers.ablation.captions import Conditions
@@ -163,7 +164,9 @@ def test_a_plot_takes_labels_as_text():
     summary = pd.DataFrame({"attention": labels, "verdict": ["baseline", "better"]})
     summary = summary.assign(psnr_gain=0.1, psnr_gain_margin=0.05)
     figure = plots.forest(summary, {labels[1]: pd.Series([0.1])}, plots.palette(labels))
-    assert {f"PSNR over {labels[0]} (dB)", labels[1]} <= set(svg_texts(plots.as_svg(figure)))
+    assert {f"PSNR over {labels[0]} (dB)", labels[1]} <= set(
+        svg_texts(plots.rendered(figure, "svg"))
+    )
 
 
 def test_the_page_is_whole_and_takes_names_as_text(written):
@@ -174,6 +177,35 @@ def test_the_page_is_whole_and_takes_names_as_text(written):
     drawn = [svg_texts(base64.b64decode(x)) for x in re.findall(r'svg\+xml;base64,([^"]*)', page)]
     assert len(drawn) == 3 + 2 + 4
     assert ["+0.210 ± " in " ".join(texts) for texts in drawn[:3]] == [True, False, False]
+
+
+def test_each_plot_is_also_a_pdf_and_a_png(written):
+    pdfs, pngs = (sorted((written / "figures").glob(f"*.{kind}")) for kind in ("pdf", "png"))
+    assert [x.stem for x in pdfs] == [x.stem for x in pngs] and len(pdfs) == 3 + 2 + 4
+    assert all(b"/Type3" not in x.read_bytes() and x.read_bytes()[:4] == b"%PDF" for x in pdfs)
+    assert all(Image.open(x).width > 1200 for x in pngs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_front_holds_the_points_that_no_other_beats(seed):
+    points = np.random.default_rng(seed).integers(6, size=(12, 2)).tolist()
+    beaten = [p for p in points for q in points if q != p and q[0] <= p[0] and q[1] >= p[1]]
+    front = {tuple(p) for p in points if p not in beaten}
+    assert list(map(tuple, plots.pareto_front(np.array(points)))) == sorted(front)
+
+
+def test_no_marker_hides_another_and_the_legend_is_inside():
+    labels = [f"row {n}" for n in range(17)] + [LONG]
+    rows = pd.DataFrame({"attention": labels, "macs": [1e9] * 17 + [2e9], "psnr_std": 0.01})
+    rows["psnr"] = [30.0] * 17 + [31.0]
+    figure = plots.trade_off(rows, "macs", "MACs", plots.palette(labels))
+    figure.draw_without_rendering()
+    (axes,), (legend,) = figure.axes, figure.legends
+    badges = [text.get_bbox_patch().get_window_extent() for text in axes.texts]
+    centres = [badge.get_points().mean(0) for badge in badges]
+    assert len(badges) == 18 and pdist(centres).min() > max(badge.width for badge in badges)
+    box = legend.get_window_extent()
+    assert figure.bbox.count_contains(box.get_points()) == 2 and not box.overlaps(axes.bbox)
 
 
 def test_csv_and_markdown_take_names_as_text(written):
@@ -218,7 +250,7 @@ def test_the_terminals_tables_fit_and_lose_no_column(capsys):
     for table in terminal_tables(ablation):
         print_table(as_records(table))
     printed = capsys.readouterr().out
-    assert max(map(len, printed.splitlines())) <= 120
+    assert max(map(len, printed.splitlines())) <= 100
     assert all(title in printed for title in ("MACs", "verdict", "PSNR a test set 11", "SRGA"))
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from restorers.ablation.intervals import POWER, gains_over_first
+from restorers.ablation.intervals import POWER, gains_over_first, resolves
 from restorers.ablation.statistics import compare
 
 STUDIES = 5000
@@ -71,3 +71,17 @@ def test_a_wild_row_does_not_hide_a_clear_gain():
     gains = {"good": [0.50, 0.51, 0.49], "wild": [-9.0, 0.0, -3.0], "twin": [0.0, 0.0, 0.0]}
     found = compare({label: pd.Series(each) for label, each in gains.items()})
     assert [row["verdict"] for row in found.values()] == ["better", "within noise", "within noise"]
+
+
+@pytest.mark.parametrize("wanted", [1.5, 2.5, 4])
+@pytest.mark.parametrize("noise", ["equal", "half are noisy", "a noisy baseline", "one row"])
+def test_adding_seeds_until_a_gain_would_show_keeps_false_verdicts_rare(noise, wanted):
+    scores, gain = without_effect(NOISES[noise], 20), wanted * max(NOISES[noise])
+    going, better, found = np.ones(STUDIES, bool), np.zeros(STUDIES, bool), []
+    for seeds in range(2, 21):
+        so_far = scores[going, :, :seeds]
+        ends = resolves(so_far, gain) | (seeds == 20)
+        gains, ending = gains_over_first(so_far[ends]), np.flatnonzero(going)[ends]
+        better[ending], going[ending] = (gains.mean > gains.margin).any(1), False
+        found += list((gains.mean + gain > gains.margin)[:, -1])
+    assert better.mean() <= 0.05 and np.mean(found) >= POWER

@@ -191,7 +191,7 @@ def test_the_fused_layers_give_the_definition(attention, device):
     [
         ("swinr", {}, "did you mean 'swinir'"),
         ("swinir", {"depth": [2]}, "did you mean 'depths'"),
-        ("swinir-light", {"attention": ["tea"]}, "1 blocks, but there are 24 layers"),
+        ("swinir-light", {"attention": ["tea"] * 5}, "5 blocks, but there are 24 layers"),
         ("restormer", {"scale": 4}, "its scale is 1"),
         ("restormer", {"attention": ["tea"] * 3}, "3 blocks, but there are 44 layers on 4 levels"),
         ("restormer", {"dual_pixel": True}, "an even in_channels"),
