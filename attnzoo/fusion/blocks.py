@@ -1,9 +1,9 @@
 """The fusions for our blocks. Each gives its block's formula, or None to let that run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,11 +12,9 @@ from ..blocks.adaptive import Offsets
 from ..blocks.downsampled import Polyphase, Slots
 from ..blocks.order import padded
 from ..dispatch.fusable import FUSIONS
-from ..ops import channel_attention
 from ..ops.box import Box
 from . import operators
 from .layers import read_depthwise
-from .packing import unpack_qkv
 from .padding import Padding, aligned
 from .weights import Linear, Norm, has_hooks, read
 
@@ -171,12 +169,8 @@ def _channel_attention(block: Any, x: Tensor, norm: Norm | None) -> Tensor | Non
     projections, conv = _projections(block), read_depthwise(block.depthwise)
     if projections is None or conv is None:
         return None
-    heads = aligned(block.dim // block.num_heads, x)
-    qkv, residual = operators.linear_depthwise(x, norm, projections[0], conv, heads)
-    q, k, v = unpack_qkv(qkv.unflatten(3, (3, block.num_heads, heads.padded)))
-    mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
-    out = channel_attention(*_qk_norm(block, heads, q, k), v, block.temperature, mask).flatten(3)
-    return operators.linear_add(out, heads, False, projections[1], residual)
+    (qkv, proj), qk_norm = projections, partial(_qk_norm, block)
+    return operators.channel_layer(x, norm, qkv, conv, proj, block.temperature, qk_norm)
 
 
 def _control(block: Any, x: Tensor, *, norm: Norm | None = None) -> Tensor | None:

@@ -164,12 +164,19 @@ def window_layer(
 
 
 def channel_layer(
-    x: Tensor, norm: Norm | None, qkv: Linear, conv: Conv, proj: Linear, temperature: Tensor
+    x: Tensor,
+    norm: Norm | None,
+    qkv: Linear,
+    conv: Conv,
+    proj: Linear,
+    temperature: Tensor,
+    qk_norm: Callable[[Padding, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """`attention_layer` for attention between channels, whose q, k and v pass through `conv`."""
     heads = aligned(proj.weight.shape[1] // len(temperature), x)
     packed, residual = linear_depthwise(x, norm, qkv, conv, heads)
     q, k, v = unpack_qkv(packed.unflatten(3, (3, len(temperature), heads.padded)))
+    q, k = qk_norm(heads, q, k) if qk_norm else (q, k)
     mask = torch.where(heads.real_channels(q), 0, -torch.inf) if heads.size < heads.padded else None
     out = channel_attention(q, k, v, temperature, mask).flatten(3)
     return linear_add(out, heads, False, proj, residual)
