@@ -16,14 +16,14 @@ import torch
 import attnzoo
 import restorers
 from attnzoo.backends.triton.backend import TRITON
-from attnzoo.ops import normalize_heads, window_attention
+from attnzoo.ops import indexed_attention, normalize_heads, topk_attention, window_attention
 from attnzoo.ops.box import Box
 from restorers.configs.reading import read_values
 from restorers.models import PRESETS
 
 from .pretend_gpu import GPUS, PretendGPU
 
-ATTENTION = ("box_attention", "tea_attention", "downsampled_attention", "channel_attention")
+ATTENTION = [name for name in TRITON.kernels if name.endswith("_attention")]
 SHIPPED = ("tea-tiny-x2", "tea-tiny-x4", "tea-tiny-denoise")
 
 
@@ -147,7 +147,49 @@ def windows():
     }
 
 
-SUBJECTS = {each.__name__: each for each in (presets, recipes, heads, sizes, windows)}
+def blocks():
+    """The field's blocks at its usual width: scored in float32, and trained in either type."""
+
+    def work(name, mixed):
+        block = attnzoo.build_at(name, 180, num_heads=6, layer_index=3)  # a shifted layer
+        x = torch.zeros(1, 8, 8, 180, requires_grad=True)
+        with torch.autocast("cpu", torch.bfloat16, mixed):
+            with torch.no_grad():
+                block(x)
+            y = block(x)
+        y.sum().backward()
+
+    names = "overlapping", "rectangle", "permuted", "anchored", "grid", "category", "topk"
+    types = {"bfloat16": True, "float32": False}
+    return {f"{x}, {dtype}": partial(work, x, types[dtype]) for x in names for dtype in types}
+
+
+def sparse():
+    """Training with listed keys, and with the largest top-k window that is accepted."""
+
+    def inputs(dtype, size):
+        return torch.zeros(1, 4, 4, 3, 6, size, dtype=dtype, requires_grad=True).unbind(3)
+
+    def listed(dtype, size, count):
+        index, bias = torch.zeros(1, 4, 4, 1, count, dtype=torch.int64), torch.zeros(6, count)
+        indexed_attention(*inputs(dtype, size), index, bias).sum().backward()
+
+    def pruned(dtype):
+        qkv, kernel = inputs(dtype, 30), TRITON.kernels["pruned_attention"]
+        side = next(n for n in range(127, 0, -2) if not kernel.why_not(*qkv, None, Box.around(n)))
+        topk_attention(*qkv, side, 64, torch.zeros(6, 2 * side - 1, 2 * side - 1)).sum().backward()
+        return side
+
+    works = {}
+    for dtype in ("bfloat16", "float32"):
+        works[f"largest top-k, {dtype}"] = partial(pruned, getattr(torch, dtype))
+        for size, count in ((30, 16), (128, 64), (8, 1)):
+            work = partial(listed, getattr(torch, dtype), size, count)
+            works[f"{count} listed, heads of {size}, {dtype}"] = work
+    return works
+
+
+SUBJECTS = {x.__name__: x for x in (presets, recipes, heads, sizes, windows, blocks, sparse)}
 
 
 def main():

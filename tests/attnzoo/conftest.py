@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -10,6 +12,15 @@ def _fresh():
     """A seed, and none of the compilations that earlier tests have used up."""
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def sanitized(monkeypatch):
+    """Triton's interpreter fails on an access out of bounds, and on a race between programs."""
+    if find_spec("triton") and not torch.cuda.is_available():
+        from .sanitizer import sanitize
+
+        sanitize(monkeypatch)
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def test_float64_falls_back_and_says_why(name, device):
     with attnzoo.explain_backends() as choices:
         assert error(block.double(), block, x.double()) < 1e-10
     reasons = [choice.declined["triton"] for choice in choices if "triton" in choice.declined]
-    assert any("float64" in reason for reason in reasons) or name in ("global", "none", "permuted")
+    assert any("float64" in reason for reason in reasons) or name in ("global", "none")
     assert "triton" not in {choice.backend for choice in choices}
 
 

@@ -16,11 +16,11 @@ KILOBYTES = {80: 163, 86: 99, 90: 227, 120: 99}
 AMPERE = (80, 86)  # in one process, which compiles their common kernels once
 
 
-def compiled(gpus, subject, *options):
+def compiled(gpus, subjects, *options):
     """What was launched, by GPU and work. The interpreter's process can't compile."""
-    script = [sys.executable, "-m", "tests.attnzoo.compile_without_gpu", "--subjects", subject]
+    script = [sys.executable, "-m", "tests.attnzoo.compile_without_gpu", "--subjects"]
     done = subprocess.run(
-        [*script, "--gpus", *map(str, gpus), *options],
+        [*script, *subjects.split(), "--gpus", *map(str, gpus), *options],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -68,3 +68,11 @@ def test_oblong_tiles_and_a_paired_bias_compile_for_hopper_without_races():
     found = compiled([90], "windows", "--machine-code", "--only", *works)
     assert found.keys() == {(90, work) for work in works}
     assert all(len(each["shared_memory"]) >= 6 for each in found.values())
+
+
+def test_the_fields_blocks_and_listed_keys_fit_an_rtx_card():
+    """`topk` in float32, whose default is its largest window, needs the most of any."""
+    blocks = "overlapping, float32", "permuted, bfloat16", "topk, float32"
+    works = *blocks, "16 listed, heads of 30, bfloat16"
+    found = compiled([86], "blocks sparse", "--only", *works)
+    assert found.keys() == {(86, work) for work in works}

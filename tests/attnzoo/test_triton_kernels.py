@@ -25,8 +25,10 @@ from attnzoo.ops.channel import channel_attention
 from attnzoo.ops.norm import unit_heads
 from attnzoo.ops.pooling import downsampled_attention, tea_attention
 
+triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 backend = pytest.importorskip("attnzoo.backends.triton.backend")
 KERNELS = BACKENDS["triton"].kernels
+pytestmark = pytest.mark.usefixtures("sanitized")
 
 GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -67,6 +69,18 @@ def assert_agrees(operator, call, inputs, dtype, slack=1):
     with torch.no_grad():
         inferred = call(kernel, *inputs)
     torch.testing.assert_close(inferred[0] if isinstance(inferred, tuple) else inferred, got[0])
+
+
+@pytest.mark.skipif(GPU, reason="it watches the interpreter")
+@pytest.mark.parametrize(("step", "fault"), [(4, "out of bounds"), (2, "two programs race")])
+def test_the_sanitizer_sees_a_fault(step, fault):
+    @triton.jit
+    def fill(X, step):
+        tl.store(X + tl.program_id(0) * step + tl.arange(0, 4), 1.0)
+
+    fill[(2,)](torch.zeros(8), 4)
+    with pytest.raises(triton.TritonError, match=fault):
+        fill[(2,)](torch.zeros(7), step)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -86,7 +86,7 @@ def _channels(X, halo, tokens, first, SPACING: tl.constexpr, DIM: tl.constexpr):
     """The addresses of 16 channels of each token, and which of them exist."""
     head, origin, W, _rows, _columns = halo
     valid, channel = _on_map(halo, tokens), (first + tl.arange(0, 16))[None, :]
-    pixels = tl.where(valid, tokens[0] * W + tokens[1], 0)[:, None]
+    pixels = tl.where(valid, tokens[0] * W + tokens[1], 0).to(tl.int64)[:, None]
     X += origin * SPACING + head * DIM
     return X + (pixels * SPACING + channel), valid[:, None] & (channel < DIM)
 
