@@ -33,6 +33,7 @@ def attention_map(block: nn.Module, x: Tensor, at: tuple[int, int]) -> Tensor:
     if x.ndim != 4:
         raise ValueError(f"x must be (B, H, W, C), not {tuple(x.shape)}")
     paired = isinstance(at, tuple | list) and len(at) == 2
+    paired = paired and all(hasattr(i, "__index__") for i in at)
     if not (paired and all(-side <= i < side for i, side in zip(at, x.shape[1:3], strict=True))):
         raise ValueError(f"`at` must be a (row, column) within {x.shape[1]}×{x.shape[2]}, not {at}")
     with torch.inference_mode(False), torch.enable_grad(), evaluating(block):

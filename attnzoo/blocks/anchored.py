@@ -11,7 +11,7 @@ from ..ops.attention import attend_within
 from ..ops.box import Box, Size, pair
 from ..ops.precision import no_autocast, wide_dtype
 from ..registry import register
-from .base import positive
+from .base import positive, whole
 from .heads import MultiHead, QKVOptions
 from .order import padded, round_up
 from .qkv import swin_linear
@@ -94,7 +94,8 @@ class AnchoredAttention(MultiHead):
     ) -> None:
         super().__init__(dim, num_heads=num_heads, **options)
         Box.fixed(window_size).check()
-        self.window_size, self.layer_index = pair("window", window_size), layer_index
+        self.window_size = pair("window", window_size)
+        self.layer_index = whole("layer_index", layer_index)
         self.anchor_stride = self.multiple = positive("anchor_stride", anchor_stride)
         if any(side % anchor_stride for side in self.window_size):
             raise ValueError(

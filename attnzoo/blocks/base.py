@@ -31,6 +31,8 @@ class Attention(nn.Module):
         dim = getattr(self, "dim", x.shape[-1])
         if x.ndim == 3 and size is None and args and isinstance(args[0], tuple | list):
             size, args = args[0], args[1:]
+        if x.ndim in (3, 4) and any(side == 0 for side in x.shape[1:-1]):
+            raise ValueError(f"{type(self).__name__} got a map with no pixels: {tuple(x.shape)}")
         if x.ndim == 3 and size is not None and x.shape[1:] == (size[0] * size[1], dim):
             return super().__call__(x.unflatten(1, size), *args, **kwargs).flatten(1, 2)
         sized = size is None or tuple(size) == tuple(x.shape[1:3])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..dispatch.fusable import fusable
 from ..ops import window_attention
-from ..ops.box import Box
+from ..ops.box import LARGEST_WINDOW
 from ..ops.precision import no_autocast, wide_dtype
 from ..registry import register
 from .base import positive
@@ -67,12 +67,13 @@ class CategoryAttention(QKVAttention):
     ) -> None:
         super().__init__(dim, num_heads=num_heads, **options)
         self.category_size = size = positive("category_size", category_size)
+        if size > LARGEST_WINDOW:
+            raise ValueError(f"category_size must be at most {LARGEST_WINDOW:,}, not {size:,}")
         self.num_tokens = positive("num_tokens", num_tokens)
         self.reduced_dim = positive("reduced_dim", reduced_dim)
         # Kernels work on square tiles, so a run is laid out as nearly square as it can be.
         rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
         self.run = rows, size // rows
-        Box.fixed(self.run).check()
         self.dictionary = Dictionary(dim, num_tokens, reduced_dim)
         self.logit_scale = nn.Parameter(torch.full((1,), math.log(10)))
 

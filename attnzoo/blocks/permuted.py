@@ -6,7 +6,7 @@ from ..dispatch.fusable import fusable
 from ..ops import window_attention
 from ..ops.box import Box
 from ..registry import register
-from .base import positive, switch
+from .base import positive, switch, whole
 from .bias import relative_bias
 from .heads import MultiHead, QKVOptions
 from .order import padded, round_up
@@ -45,10 +45,11 @@ class PermutedAttention(MultiHead):
         self.window_size = self.multiple = positive("window_size", window_size)
         if window_size % 2:
             raise ValueError(f"a key is 2×2 pixels, so window_size must be even, not {window_size}")
+        self.layer_index = whole("layer_index", layer_index)
         self.shifted = switch("shifted", layer_index % 2 == 1 if shifted is None else shifted)
         self.shift = window_size // 4 * 2 * self.shifted
         Box.fixed(window_size, self.shift).check()
-        self.rel_pos_bias, self.layer_index = rel_pos_bias, layer_index
+        self.rel_pos_bias = rel_pos_bias
         bias = self.qkv_options["qkv_bias"]
         # Drawn as in `QKVAttention`, so that for one seed `proj` starts as it does there.
         self.q = last_outputs(swin_linear(dim, 3 * dim, bias), dim)

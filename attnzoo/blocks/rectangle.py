@@ -7,7 +7,7 @@ from ..ops import window_attention
 from ..ops.box import Box, Size, pair
 from ..ops.precision import no_autocast
 from ..registry import register
-from .base import switch
+from .base import switch, whole
 from .heads import QKVOptions
 from .qkv import QKVAttention
 
@@ -71,7 +71,8 @@ class RectangleAttention(QKVAttention):
     ) -> None:
         super().__init__(dim, num_heads=num_heads, **options)
         Box.fixed(window_size).check()
-        self.window_size, self.layer_index = pair("window", window_size), layer_index
+        self.window_size = pair("window", window_size)
+        self.layer_index = whole("layer_index", layer_index)
         self.shifted = switch("shifted", layer_index % 2 == 1 if shifted is None else shifted)
         first = (self.num_heads + 1 - layer_index // 2 % 2) // 2
         shapes = (first, self.window_size), (self.num_heads - first, self.window_size[::-1])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..dispatch import operator
 from .box import Box, Size, Span
-from .inputs import checked_qkv
+from .inputs import check_weight, checked_qkv
 from .precision import no_autocast, wide_dtype
 
 
@@ -95,13 +95,6 @@ def attend_within(
     with no_autocast(q):
         result = box_attention(q, k, v, bias, box, number, return_lse)
     return result if return_lse else result[0]
-
-
-def check_weight(name: str, weight: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
-    if weight.shape != shape or weight.device != q.device:
-        raise ValueError(
-            f"{name} must be {shape} on {q.device}, not {tuple(weight.shape)} on {weight.device}"
-        )
 
 
 def scaled(q: Tensor, scale: float | Tensor | None) -> tuple[Tensor, float]:

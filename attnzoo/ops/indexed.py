@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..dispatch import operator
 from .attention import scaled
-from .inputs import checked_qkv
+from .inputs import check_tensor, checked_qkv
 from .precision import no_autocast, wide_dtype
 
 
@@ -35,6 +35,7 @@ def indexed_attention(
     q, k, v = checked_qkv(q, k, v)
     if not (k.shape[1] and k.shape[2]):
         raise ValueError(f"the map of k and v has no pixels: k is {tuple(k.shape)}")
+    check_tensor("index", index)
     if index.dtype not in (torch.int32, torch.int64) or index.device != q.device:
         raise ValueError(
             f"index must be int32 or int64 on {q.device}, not {index.dtype} on {index.device}"
@@ -53,6 +54,7 @@ def indexed_attention(
 
 
 def _for_each_slot(bias: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    check_tensor("bias", bias)
     sides = zip(reversed(bias.shape), reversed(shape), strict=False)
     if bias.ndim > len(shape) or not all(own == 1 or own == full for own, full in sides):
         raise ValueError(f"bias must broadcast to {shape}, not be {tuple(bias.shape)}")

@@ -1,5 +1,6 @@
-"""The check of q, k and v for operators whose keys may lie on a map of any size."""
+"""The checks that the operators share for their inputs."""
 
+import torch
 from torch import Tensor
 
 from .precision import compute_dtype
@@ -23,3 +24,18 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v need one device, not {q.device}, {k.device}, {v.device}")
     return q, k, v
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def check_weight(name: str, weight: Tensor, shape: tuple[int, ...], q: Tensor) -> None:
+    check_tensor(name, weight)
+    if weight.shape != shape or weight.device != q.device:
+        raise ValueError(
+            f"{name} must be {shape} on {q.device}, not {tuple(weight.shape)} on {weight.device}"
+        )
+    if weight.dtype == torch.bool:  # SDPA would take it for a mask
+        raise ValueError(f"{name} must be floats, not torch.bool: it is no mask")

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..dispatch import operator
 from .channel import EPSILON
+from .inputs import check_tensor
 from .precision import wide_dtype
 
 
@@ -36,8 +37,12 @@ def normalize_heads(x: Tensor, gain: Tensor | None = None) -> Tensor:
     """
     if x.ndim != 5:
         raise ValueError(f"x must be (B, H, W, heads, head_dim), not {tuple(x.shape)}")
-    if gain is not None and gain.shape != x.shape[3:4]:
-        raise ValueError(f"gain must be ({x.shape[3]},), one a head, not {tuple(gain.shape)}")
+    if not x.is_floating_point():
+        raise ValueError(f"x must be floats, not {x.dtype}")
+    if gain is not None:
+        check_tensor("gain", gain)
+        if gain.shape != x.shape[3:4]:
+            raise ValueError(f"gain must be ({x.shape[3]},), one a head, not {tuple(gain.shape)}")
     return unit_heads(x, gain)
 
 

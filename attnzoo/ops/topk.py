@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import operator
-from .attention import check_weight, masked_logits, scaled
+from .attention import masked_logits, scaled
 from .box import Box, Size
-from .inputs import checked_qkv
+from .inputs import check_weight, checked_qkv
 from .precision import no_autocast
 
 NEAR_TIE = 3e-5  # of the largest logit: a gap that float32's rounding is far from closing
@@ -45,6 +45,7 @@ def topk_attention(
     if bias is not None:
         check_weight("bias", bias, box.bias_shape(q.shape[3]), q)
     q, number = scaled(q, scale)
+    keys = min(keys, box.rows.window * box.columns.window)
     with no_autocast(q):
         return pruned_attention(q, k, v, bias, box, keys, number)
 

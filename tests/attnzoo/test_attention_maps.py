@@ -136,6 +136,7 @@ def test_other_peoples_blocks():
     ("block", "at", "message"),
     [
         (Rows(), (8, 0), r"within 8×12, not \(8, 0\)"),
+        (Rows(), (1.5, 0), r"within 8×12, not \(1.5, 0\)"),
         (Rows(nn.LayerNorm(6)), AT, "both changed and moved"),
         (Around(before=lambda x: F.layer_norm(x, [6]).roll(2, 1)), AT, "both changed and moved"),
         (Around(after=lambda y: y.flip(2) / 2), AT, "both changed and moved"),

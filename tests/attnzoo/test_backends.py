@@ -133,7 +133,7 @@ def draw(backend, seed):
 @pytest.mark.parametrize(
     ("backend", "seed"), [(name, seed) for name, count in DRAWS.items() for seed in range(count)]
 )
-def test_random_calls(backend, seed, device):
+def test_random_calls(backend, seed, device, sanitized):
     box, shape, biased, scale = draw(backend, seed)
     choices = dtypes(backend)
     dtype = choices[(seed % 3 + seed // 3) % len(choices)]  # each kind of box meets each type
@@ -169,7 +169,7 @@ def draw_wide(backend, seed):
 @pytest.mark.parametrize(
     ("backend", "seed"), [(name, seed) for name, n in WIDE_DRAWS.items() for seed in range(n)]
 )
-def test_random_calls_with_every_argument(backend, seed, device):
+def test_random_calls_with_every_argument(backend, seed, device, sanitized):
     box, shape, *rest = draw_wide(backend, seed)
     choices = dtypes(backend)
     assert_box_agrees(backend, device, box, shape, choices[seed // 6 % len(choices)], *rest)
@@ -438,6 +438,7 @@ def test_the_default_is_our_own_kernel(device):
         ({"q": torch.zeros(1, 4, 5, 1, 8)}, "a whole factor along each axis, but are 4×5 and 4×4"),
         ({"v": torch.zeros(1, 4, 4, 1, 8).double()}, "one float type"),
         ({"bias": torch.zeros(1, 3, 3)}, r"bias must be \(1, 5, 5\)"),
+        ({"bias": torch.zeros(1, 5, 5) > 0}, "not torch.bool: it is no mask"),
         ({"window_size": 4}, "odd size"),
         ({"window_size": (3, 4)}, "odd size, not 4"),
         ({"window_size": (3, 3, 3)}, r"one number or \(rows, columns\)"),

@@ -58,6 +58,8 @@ def test_a_wrong_layout_is_named(name):
     for size in (None, (5, 5)):
         with pytest.raises(ValueError, match=r"size=\(H, W\)"):
             block(torch.zeros(1, 30, 8), size=size)
+    with pytest.raises(ValueError, match=r"no pixels: \(1, 0, 6, 8\)"):
+        block(torch.zeros(1, 0, 6, 8))
 
 
 @pytest.mark.parametrize("name", NAMES)

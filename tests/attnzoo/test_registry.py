@@ -75,6 +75,8 @@ def test_the_promised_defaults():
         ("anchored", {"anchor_stride": 3}, r"must be a multiple of anchor_stride \(3\)"),
         ("grid", {"dilation": 0}, "dilation must be a whole number above 0"),
         ("category", {"category_size": 0.5}, "category_size must be a whole number"),
+        ("category", {"category_size": 10**6}, "category_size must be at most 16,384"),
+        ("rectangle", {"layer_index": 1.5}, "layer_index must be a whole number"),
         ("conv", {"kernel_size": 4}, "kernel_size must be odd"),
         ("window", {"rel_pos_bias": "none"}, "rel_pos_bias must be true or false"),
     ],

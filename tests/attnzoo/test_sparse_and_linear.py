@@ -149,7 +149,7 @@ def test_linear_attention_is_timms_with_the_same_feature_map():
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("backend", FAST)
-def test_any_arguments(operation, backend, on):
+def test_any_arguments(operation, backend, on, sanitized):
     slow = backend == "triton" and on.type == "cpu"
     for seed in range(4 if slow else 24):
         assert_agrees(*drawn(operation, seed, 6 if slow else 19), on)
@@ -378,8 +378,19 @@ X, INDEX = torch.zeros(1, 3, 4, 2, 5), torch.zeros(1, 3, 4, 1, 6, dtype=torch.lo
         (ops.topk_attention, (X, X, X, (3, 1), 2, X[0, 0]), r"bias must be \(2, 5, 1\)"),
         (ops.linear_attention, (X, X[..., :4], X), "one head_dim in q and k"),
         (ops.linear_attention, (X, X, X.double()), "one float type"),
+        (ops.normalize_heads, (INDEX,), "must be floats, not torch.int64"),
     ],
 )
 def test_a_bad_argument_is_named(function, args, message):
     with pytest.raises(ValueError, match=message):
         function(*args)
+
+
+def test_what_is_no_tensor_is_named():
+    for name, function, args in [
+        ("index", ops.indexed_attention, (X, X, X, [0, 1])),
+        ("bias", ops.topk_attention, (X, X, X, 3, 2, 1.0)),
+        ("gain", ops.normalize_heads, (X, 10.0)),
+    ]:
+        with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+            function(*args)

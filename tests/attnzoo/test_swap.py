@@ -32,6 +32,17 @@ def test_a_swapped_restorer_saves_and_loads_as_it_is(tmp_path):
     assert torch.equal(restorers.load(tmp_path / "net.safetensors")(x), net.eval()(x))
 
 
+def test_topk_with_every_key_is_the_sliding_that_it_replaces(tmp_path):
+    net, x = swinir({"name": "sliding", "window_size": 5}).eval(), torch.rand(1, 3, 9, 11)
+    wanted = net(x)
+    attnzoo.swap(net, "topk", window_size=5, top_k=25)
+    torch.testing.assert_close(net(x), wanted)
+    attnzoo.swap(net, "topk", top_k=3)
+    restorers.save(net, tmp_path / "net.safetensors")
+    assert torch.equal(restorers.load(tmp_path / "net.safetensors")(x), net(x))
+    assert not torch.equal(net(x), wanted)
+
+
 def test_tea_starts_as_the_sliding_that_it_replaces():
     net, x = swinir("sliding").double(), torch.rand(1, 3, 9, 11).double()
     expected = net(x)
