@@ -24,7 +24,7 @@ PEERS = ("natten", "xformers", "flex")
 # Triton's interpreter is slow, and FlexAttention compiles for every shape.
 DRAWS = {"triton": 24 if GPU else 6, "cpu": 40, "portable": 24, "natten": 6, "xformers": 9}
 DRAWS["flex"] = 3 if GPU else 6
-WIDE_DRAWS = {"cpu": 72, "portable": 36, "natten": 4, "xformers": 12, "flex": 6}
+WIDE_DRAWS = {"cpu": 72, "portable": 36, "natten": 8, "xformers": 12, "flex": 6}
 WIDE_DRAWS["triton"] = 54 if GPU else 14
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
