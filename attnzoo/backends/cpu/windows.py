@@ -45,7 +45,7 @@ class Side(NamedTuple):
     length: int
     window: int
     offset: int
-    count: int  # of windows
+    windows: int
 
 
 class WindowJob(NamedTuple):
@@ -66,8 +66,8 @@ class WindowJob(NamedTuple):
 @Kernel
 def _forward(task, arguments):
     job, x, y = arguments[0]
-    above, column = divmod(task, job.columns.count)
-    image, row = divmod(above, job.rows.count)
+    above, column = divmod(task, job.columns.windows)
+    image, row = divmod(above, job.rows.windows)
     (top, rows), (left, columns) = _span(job.rows, row), _span(job.columns, column)
     dim, count = job.qkv.inputs, rows * columns
     padded, line = whole_vectors(dim), job.columns.length * dim
@@ -78,7 +78,7 @@ def _forward(task, arguments):
     fill(job.pixels + count * padded, (whole_vectors(count) - count) * padded, 0)
     _transpose_all(job.lanes, job.step, job.pixels, padded, count, dim)
     _project(job.qkv, job.lanes, job.packed, job.step, count)
-    bias = job.biases[0 if column == 0 else 2 if column + 1 == job.columns.count else 1]
+    bias = job.biases[0 if column == 0 else 2 if column + 1 == job.columns.windows else 1]
     for head in range(job.heads):
         for i in range(rows * head // job.heads, rows * (head + 1) // job.heads):
             prefetch_run(y + (corner + i * line), 0, columns * dim)
@@ -214,5 +214,5 @@ def _run(
         weights=Scratch(count * PANEL),
     )
     y = new(x, *x.shape)
-    _forward(batch * rows.count * columns.count, job, x.contiguous(), y)
+    _forward(batch * rows.windows * columns.windows, job, x.contiguous(), y)
     return y
