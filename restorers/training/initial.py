@@ -13,6 +13,7 @@ from restorers.configs.fields import Names
 from restorers.models import Restorer
 from restorers.models.checkpoint import load
 from restorers.models.layers import Layer, each_layer
+from restorers.models.limits import swap_within_limits
 from restorers.models.spandrel_model import SpandrelModel
 
 
@@ -48,14 +49,15 @@ class InitialWeights:
         if isinstance(net, SpandrelModel):
             if not isinstance(self._attention, str | Mapping):
                 raise ValueError(f"a {net.architecture} takes one attention for all of its layers")
-            self.report = str(attnzoo.swap(net.model, **_spec(self._attention)))
+            self.report = str(swap_within_limits(net.model, **_spec(self._attention)))
+            attnzoo.accelerate(net.model)  # the convolutions in the swapped layers
             return net
         levels = {name: x.level for name, x in net.named_modules() if isinstance(x, Layer)}
         blocks = each_layer(self._attention, list(levels.values()))
         reports = []
         for block in {repr(block): block for block in blocks}.values():
             layers = [name for name, its in zip(levels, blocks, strict=True) if its == block]
-            reports.append(str(attnzoo.swap(net, layers=layers, **_spec(block))))
+            reports.append(str(swap_within_limits(net, layers=layers, **_spec(block))))
         self.report = "\n".join(reports)
         return net
 

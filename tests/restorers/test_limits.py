@@ -84,6 +84,7 @@ def test_a_model_too_large_is_refused_within_two_gigabytes(tmp_path):
 def test_the_command_line_has_the_same_limit(cli, tiny):
     for command in (
         ("train", "--data", tiny["data"], "--set", "model.dim=8000"),
+        ("train", "--init", "tea-tiny-x2", "--attention", "tea:offset_kernel=9999"),
         ("profile", "window", "--dim", 10**6),
         ("diagnose", "window", "--set", "dim=1000000"),
     ):
