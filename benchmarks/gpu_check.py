@@ -23,7 +23,7 @@ from restorers.models import PRESETS
 from .stages import FAILED, OVERRAN, Runner, Stage, Step
 
 ROOT = Path(__file__).parents[1]
-STAGES = ("doctor", "tests", "ours", "peers", "tuning", "quick-ablation", "gpu-ablation")
+STAGES = ("doctor", "tests", "ours", "peers", "tuning", "quick-denoising", "gpu-ablation")
 TUNED = ("operators", "swinir", "restormer")
 SMALL_BENCHMARKS = "(sliding15-forward or swinir-light-forward) and not Flex"
 WEIGHTS = (".safetensors", ".pt")
@@ -50,7 +50,7 @@ class Stages:
         self.jobs = 2 if self.rehearsal else min(os.cpu_count() or 1, 12)
 
     def stages(self):
-        ablations = self.quick_ablation(), self.gpu_ablation()
+        ablations = self.quick_denoising(), self.gpu_ablation()
         benchmarks = self.benchmarks("ours", 330), self.benchmarks("peers", 420)
         return [self.doctor(), self.tests(), *benchmarks, self.tuning(), *ablations]
 
@@ -103,8 +103,8 @@ class Stages:
         steps += [Step([tune(name)], environment, f"tuning-{name}.md") for name in TUNED]
         return Stage("tuning", 420, steps, partial(lacking, "triton", "pytest"))
 
-    def quick_ablation(self):
-        return self._ablation("quick-ablation", [])
+    def quick_denoising(self):
+        return self._ablation("quick-denoising", [])
 
     def gpu_ablation(self):
         data, test_data = self.options.data, self.options.test_data

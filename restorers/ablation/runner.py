@@ -28,7 +28,7 @@ from restorers.training.process_group import ProcessGroup, join_group
 from restorers.training.run import Run
 from restorers.training.trainer import output_folder, prepare, with_initial_task
 
-DEFAULT_RECIPE = "quick-ablation"
+DEFAULT_RECIPE = "quick-denoising"
 
 
 def ablate(

@@ -1,4 +1,4 @@
-# The default of `ablate`: a small backbone, offline, in minutes on two CPU cores.
+# Six blocks on super-resolution, offline, in minutes. It shows their cost, but can't rank them.
 model:
   preset: swinir-light
   scale: 2

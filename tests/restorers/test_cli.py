@@ -27,8 +27,8 @@ def test_the_default_ablation_runs_offline_into_runs(cli, tmp_path):
     result = cli("ablate", "--attention", "window", "--row", "w4=window:window_size=4", *small)
     assert result.status == 0
     labels = [line.split()[0] for line in result.out.splitlines()[2:5]]
-    assert labels == ["bicubic", "window", "w4"]
-    assert (tmp_path / "runs/quick-ablation/w4/seed-3/model.safetensors").exists()
+    assert labels == ["identity", "window", "w4"]
+    assert (tmp_path / "runs/quick-denoising/w4/seed-3/model.safetensors").exists()
     assert "Saved results.md" in result.err
 
 

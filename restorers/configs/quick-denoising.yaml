@@ -1,0 +1,28 @@
+# The default of `ablate`: blocks on denoising, offline, in minutes on two CPU cores.
+# One group of layers leaves few convolutions, so that mixing pixels falls to the attention.
+model:
+  preset: swinir-light
+  scale: 1
+  in_channels: 1
+  dim: 32
+  depths: [4]
+  num_heads: 2
+  mlp_ratio: 2
+  image_skip: true
+task: denoising
+train_sigma: 50
+test_sigma: 50
+data: photos-train
+test_data: photos-test
+steps: 700
+patch_size: 32
+batch_size: 4
+lr: 5e-3
+warmup_steps: 20
+clip_norm: 0.05
+ema: 0.99
+checkpoint_every: 100
+log_every: 50
+diagnostics: [equivariance]
+seeds: [0, 1, 2, 3]
+rows: [window, none, conv, sliding, tea, channel, overlapping]
