@@ -1,3 +1,1 @@
 """Kernels for the operators. Dispatch imports each backend on first use, and it registers them."""
-
-from . import portable_sparse as portable_sparse

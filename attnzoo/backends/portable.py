@@ -11,6 +11,7 @@ from ..fusion.padding import Padding
 from ..ops.attention import dense_attention
 from ..ops.box import Box
 from ..ops.precision import no_autocast, wide_dtype
+from . import portable_sparse as portable_sparse  # registers the rest of its kernels
 from .halo_tiles import HaloTiles
 
 PORTABLE = register_backend("portable")
