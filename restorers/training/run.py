@@ -139,6 +139,9 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for name, digest in new["blocks"].items():
         if old["blocks"].get(name, digest) != digest:
             yield f"the code of {name} was edited"
+    used = ({layer["name"] for layer in each["model"].get("attention", ())} for each in (old, new))
+    for name in sorted(set.intersection(*used) & (old["blocks"].keys() ^ new["blocks"].keys())):
+        yield f"{name} was {'your own block' if name in old['blocks'] else 'ours'}, and now is not"
     if old.get("init") != new["init"]:
         yield "it began from other weights: `init` differs"
     if old["model"]["preset"] == (preset := new["model"]["preset"]):
