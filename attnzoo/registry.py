@@ -37,7 +37,6 @@ BUILT_IN: set[type] = set()
 OURS = "attnzoo."
 """Before a name, it means our block, even where someone's own has taken that name."""
 _RESERVED = ("global", "window", "sliding", "adaptive", "downsampled", "tea", "channel", "group")
-_HOSTED = ("overlapping", "rectangle", "permuted", "anchored")  # as adapters name a layer's kind
 
 
 def register(
@@ -77,8 +76,6 @@ def register(
         for key in keys:
             # The same class defined again, as in a notebook, takes its own place.
             if key in _blocks and _path(_blocks[key].cls) != _path(cls) and not gives_way(key):
-                raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
-            if key in _HOSTED and BUILT_IN:
                 raise ValueError(f"the name {key!r} is taken by {_path(_blocks[key].cls)}")
         for key in filter(gives_way, keys):
             _vacate(key)

@@ -117,7 +117,7 @@ def _plan(
     There is no block where the layer's fast path serves.
     """
     host = adapter.read()
-    host = next((other for other in host.also if other.kind == name), host)
+    host = next((other for other in host.also if info(other.kind).name == name), host)
     name = host.kind if name == host.loosely and not options else name
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}

@@ -115,7 +115,7 @@ def test_a_block_may_take_the_name_of_a_later_one_of_ours():
     assert attnzoo.info("oca").aliases == ("oca",) and attnzoo.info("oca").name == "overlapping"
     assert attnzoo.spec(ours)["name"] == attnzoo.info("knn").name == "attnzoo.topk"
     assert type(attnzoo.build_at(attnzoo.spec(ours), 8)) is type(ours)
-    for name in ("topk", "attnzoo.topk", "group", "rectangle"):
+    for name in ("topk", "attnzoo.topk", "group"):
         with pytest.raises(ValueError, match="is taken"):
             attnzoo.register(name)(attnzoo.QKVAttention)
 

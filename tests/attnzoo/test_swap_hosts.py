@@ -216,6 +216,17 @@ def test_the_block_from_a_hosts_paper_takes_all_of_its_weights(name, block, laye
     torch.testing.assert_close(net(x), expected)
 
 
+@pytest.mark.parametrize(("name", "taken"), [("DAT", "rectangle"), ("HAT", "overlapping")])
+def test_a_users_block_is_not_the_hosts_kind_for_having_its_name(name, taken, own_registry):
+    @attnzoo.register(taken)
+    class Mine(attnzoo.QKVAttention):
+        def attend(self, q, k, v):
+            return v
+
+    assert not any(layer.exact for layer in attnzoo.swap(host(name), taken).swapped)
+    assert any(layer.exact for layer in attnzoo.swap(host(name), f"attnzoo.{taken}").swapped)
+
+
 def test_swin2srs_table_and_values_mean_the_same():
     net = host("Swin2SR")
     layer = net.layers[0].residual_group.blocks[0]

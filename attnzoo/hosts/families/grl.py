@@ -146,7 +146,7 @@ class GRL(Adapter):
         return HostAttention(
             attn.proj.out_features,
             2 * attn.stripe_attn.num_heads,
-            "anchored",
+            "attnzoo.anchored",
             weights,
             inexact="windows beside the stripes",
             lost=other_parts(attn, *known),

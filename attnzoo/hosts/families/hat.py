@@ -156,7 +156,8 @@ class Overlapping(Adapter):
             keep=f"a swap would bypass its {', '.join(others)}" if others else "",
         )
         options = {"window_size": window, "halo": (wide - window) // 2}
-        return replace(host, also=[replace(host, kind="overlapping", options=options, inexact="")])
+        other = replace(host, kind="attnzoo.overlapping", options=options, inexact="")
+        return replace(host, also=[other])
 
     def install(self, block: nn.Module, exact: bool) -> None:
         for name in [TABLE, *(n for n, _ in self.layer.named_children() if n not in self.REST)]:

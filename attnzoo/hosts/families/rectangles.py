@@ -85,7 +85,7 @@ def read(
     return HostAttention(
         attention.qkv.in_features,
         2 * halves[0].num_heads,
-        "rectangle",
+        "attnzoo.rectangle",
         weights_of(qkv=attention.qkv, proj=attention.proj) | {"bias": torch.cat(tables)},
         {"window_size": window_of(halves[0]), "shifted": shifted},
         scale=halves[0].scale,

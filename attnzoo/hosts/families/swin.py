@@ -223,7 +223,7 @@ class SRFormer(SwinIR):
         return HostAttention(
             attn.q.in_features,
             attn.num_heads,
-            "permuted",
+            "attnzoo.permuted",
             weights_of(q=attn.q, kv=attn.kv, proj=attn.proj) | {"coarse_bias": table},
             {"window_size": self.layer.window_size},
             scale=attn.scale,
