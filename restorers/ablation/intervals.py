@@ -39,13 +39,15 @@ def gains_over_first(scores: np.ndarray) -> Gains:
     def alone(tail: float) -> np.ndarray:
         return -stdtrit(seeds - 1, tail) * own
 
-    if seeds == 2:  # too few to notice that one row is noisier than the rest
+    if seeds == 2 or rows == 1:  # two are too few to notice that one row is noisier than the rest
         margin = alone(_TAIL / rows)
     else:
         pooled, freedom = _pooled_error(scores, own)
-        margin = -stdtrit(freedom, _TAIL / rows) * np.maximum(own, pooled)
-        # A noisy row can't hide behind quiet ones, and one wild row can't drown the others.
-        margin = margin.clip(alone(_TAIL), alone(_TAIL / rows / 10))
+        # The narrower of two intervals, so each gets half of the error. Then a noisy row can't
+        # hide behind quiet ones, and a wild row can't drown the others.
+        tail = _TAIL / rows / 2
+        margin = -stdtrit(freedom, tail) * np.maximum(own, pooled)
+        margin = margin.clip(alone(_TAIL), alone(tail))
     half = (seeds - 1) / 2
     bias = poch(half, 0.5) / np.sqrt(half)  # a few seeds' standard deviation tends to be too low
     return Gains(mean, margin, (margin + stdtrit(seeds - 1, POWER) * own) / bias)

@@ -15,14 +15,14 @@ test_sigma: 50
 data: photos-train
 test_data: photos-test
 steps: 700
-patch_size: 32
-batch_size: 4
+patch_size: 48  # three windows of 16, so that one of them is at no border
+batch_size: 2
 lr: 5e-3
 warmup_steps: 20
 clip_norm: 0.05
 ema: 0.99
 checkpoint_every: 100
-log_every: 50
+log_every: 100
 diagnostics: [equivariance]
-seeds: [0, 1, 2, 3]
-rows: [window, none, conv, sliding, tea, channel, overlapping]
+seeds: [0, 1, 2, 3, 4, 5]
+rows: [window, none, conv, sliding, tea]
