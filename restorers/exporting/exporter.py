@@ -1,15 +1,12 @@
 """`restorers.export`: one ONNX file for every image size, checked before it is written."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.export import Dim
+from torch import Tensor
 
 import attnzoo
 from attnzoo.blocks.base import positive
@@ -22,19 +19,16 @@ from restorers.user_blocks import failure_in_user_code
 
 try:
     import onnxruntime
-    from onnxscript import ir
 
-    from restorers.exporting import scans
+    from restorers.exporting.translation import INPUT, OPSET, translated
 except ModuleNotFoundError as missing:
     raise ValueError(f"export needs {missing.name}: pip install 'attnzoo[onnx]'") from missing
 
-INPUT, OUTPUT = "image", "restored"
 TOLERANCE = 1e-3  # a quarter of an 8-bit level: far above rounding, and below a wrong graph
+NOISE = 5e-5  # far more than rounding, and too little to move a smooth model by the tolerance
 
-# Nothing is computed at this size. It is large and odd so that the tracer sees no special case,
-# and far from the checked ones so that a block that branches on its size is caught.
-_TRACED = (2, 1021, 1531)
 _CHECKED = ((1, 37, 53), (3, 32, 16))
+_ONE_SIZE = "Try one size, as with --size 256x256"
 
 
 @dataclass(frozen=True)
@@ -78,54 +72,25 @@ def export(
             f"can't export a {type(net).__name__}: it is not from restorers.build or restorers.load"
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    note("Exporting, which takes a few seconds for each layer")
+    note("Exporting, which takes a few seconds for each kind of layer")
     with torch.no_grad():
         content = _translated(net, size)
-        difference = _checked(content, net, size)
+        # On small images, compiling the kernels would take longer than all the rest.
+        with nullcontext() if size else attnzoo.use_backend("portable"):
+            difference = _checked(content, net, size)
     write_atomically(path, content)
-    return Exported(path, scans.OPSET, difference)
+    return Exported(path, OPSET, difference)
 
 
 def _translated(net: Restorer, size: tuple[int, int] | None) -> bytes:
-    batch, *sides = (1, *size) if size else _TRACED
-    image = torch.empty(batch, net.in_channels, *sides)
-    dynamic = None if size else dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
     try:
-        with _quiet(), attnzoo.use_backend("portable"), scans.attention_as_scans():
-            traced = torch.export.export(net, (image,), dynamic_shapes=(dynamic,), strict=False)
-            _refuse_adaptive_pooling(traced.graph)
-            program: Any = torch.onnx.export(
-                traced,
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                opset_version=scans.OPSET,
-                custom_translation_table=scans.TRANSLATIONS,
-                verbose=False,
-            )
+        return translated(deepcopy(net), size).SerializeToString()
     except Exception as error:
-        raise ValueError(f"the model can't be exported for every size: {_cause(error)}") from error
-    graph, times = program.model.graph, f"{net.scale}*" * (net.scale > 1)
-    if size is None:
-        graph.inputs[0].shape = ir.Shape(["batch", net.in_channels, "height", "width"])
-        graph.outputs[0].shape = ir.Shape(
-            ["batch", net.out_channels, f"{times}height", f"{times}width"]
-        )
-    # Each node remembers the source lines that made it, with the user's paths.
-    ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
-    program.model.metadata_props.update(scale=str(net.scale))
-    return program.model_proto.SerializeToString()
-
-
-def _refuse_adaptive_pooling(graph: torch.fx.Graph) -> None:
-    """Torch would unroll it for the traced size: a node for each pixel of a cell, without end."""
-    pool = torch.ops.aten.adaptive_avg_pool2d.default
-    for node in graph.find_nodes(op="call_function", target=pool):
-        source: Any = node.args[0]
-        fixed = all(isinstance(side, int) for side in source.meta["val"].shape[-2:])
-        if not fixed and node.args[1] != [1, 1]:
-            raise ValueError(
-                "adaptive_avg_pool2d freezes its cells: use attnzoo.ops.average_pool, or a mean"
-            )
+        if size:
+            raise ValueError(f"the model can't be exported: {_cause(error)}") from error
+        raise ValueError(
+            f"the model can't be exported for every size: {_cause(error)}. {_ONE_SIZE}"
+        ) from error
 
 
 def _checked(content: bytes, net: Restorer, size: tuple[int, int] | None) -> float:
@@ -134,6 +99,7 @@ def _checked(content: bytes, net: Restorer, size: tuple[int, int] | None) -> flo
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     generator, differences = torch.Generator().manual_seed(0), []
+    advice = "" if size else f" {_ONE_SIZE}"
     for batch, height, width in [(1, *size)] if size else _CHECKED:
         image = torch.rand(batch, net.in_channels, height, width, generator=generator)
         wanted = net(image)
@@ -141,34 +107,37 @@ def _checked(content: bytes, net: Restorer, size: tuple[int, int] | None) -> flo
             raise FloatingPointError("the model's output is not finite")
         try:
             found = torch.from_numpy(session.run(None, {INPUT: image.numpy()})[0])
-            differences.append((found - wanted).abs().max().item())
+            errors = (found - wanted).abs()
         except Exception as error:
             raise ValueError(
-                f"the exported model fails at {width}×{height}: {_cause(error)}"
+                f"the exported model fails at {width}×{height}: {_cause(error)}.{advice}"
             ) from error
-        if not differences[-1] <= TOLERANCE * max(1, wanted.abs().max().item()):
+        differences.append(errors.max().item())
+        limit = TOLERANCE * max(1, wanted.abs().max().item())
+        if differences[-1] <= limit:
+            continue
+        jumps = _jumps(net, image, wanted, generator)
+        if not (jumps.max() > limit and errors.mean() <= jumps.mean()):
             raise ValueError(
-                f"the exported model differs from PyTorch by {differences[-1]:.2g} at "
-                f"{width}×{height}. Does a block branch on its map's size, or draw random numbers?"
+                f"the exported model differs from PyTorch by {differences[-1]:.2g} at {width}×"
+                f"{height}. Does a block branch on its map's size, or draw random numbers?{advice}"
             )
+        note(f"At {width}×{height}, some pixels differ because rounding decides a near tie")
     return max(differences)
+
+
+def _jumps(net: Restorer, image: Tensor, wanted: Tensor, generator: torch.Generator) -> Tensor:
+    """How far faint noise moves the output: far, where a block such as `topk` makes choices."""
+    if not torch.equal(net(image), wanted):  # it is random, which excuses nothing
+        return torch.zeros_like(wanted)
+    return (net(image + NOISE * torch.randn(image.shape, generator=generator)) - wanted).abs()
 
 
 def _cause(error: BaseException) -> str:
     if in_block := failure_in_user_code(error):
-        return in_block.partition("\n")[0]
+        return in_block.partition("\n")[0].rstrip(".")
     while error.__cause__:
         error = error.__cause__
-    return " ".join(str(error).split())[:300]
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, about which a user can do nothing."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+    if "Constraints violated" in str(error):
+        return "its code turns the image's shape into plain numbers"
+    return " ".join(str(error).split())[:300].rstrip(".")
