@@ -67,8 +67,8 @@ def _listed_attention(
         has_key = (logits != -torch.inf).any(-1, keepdim=True)
         return torch.where(has_key, logits.softmax(-1), 0)[:, :, None] @ take(v, near)
 
-    places = torch.arange(total).view(batch, height, width)
-    return take(unrolled(attend, len(numbers))[:, :, 0], places)
+    pixels = torch.arange(total).view(batch, height, width)
+    return take(unrolled(attend, len(numbers))[:, :, 0], pixels)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

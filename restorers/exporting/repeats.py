@@ -77,7 +77,7 @@ def _description(value: Any) -> Hashable:
         own = {name: x for name, x in vars(value).items() if name not in _TRAINING_ONLY}
         for name in ("_parameters", "_buffers"):
             own[name] = {key: _layout(x) for key, x in own[name].items()}
-        return type(value), _description(own)
+        return _description([type(value), own])
     if isinstance(value, Mapping):
         return _description(list(value.items()))
     if isinstance(value, tuple | list | set | frozenset):
