@@ -29,6 +29,7 @@ class Conditions:
     failed: dict[str, str] = field(default_factory=dict)
     blank: list[str] = field(default_factory=list)  # names of images
     exact: list[str] = field(default_factory=list)
+    cramped: dict[str, int] = field(default_factory=dict)  # the patch size that each row needs
 
 
 def finding(results: pd.DataFrame, baseline: str) -> str:
@@ -143,6 +144,12 @@ def _mishaps(study: AblationConfig, conditions: Conditions, baseline: str) -> It
         yield f"{label} failed: {why}"
     if baseline != study.baseline_label:
         yield f"So {baseline} stands in for {study.baseline_label} as the baseline."
+    if conditions.cramped:
+        yield (
+            f"In the patches of {', '.join(conditions.cramped)}, every window lay at a border, "
+            "which can cost several dB on whole images: raise patch_size to "
+            f"{max(conditions.cramped.values())}."
+        )
     if conditions.blank:
         yield f"Blank images say nothing of a model, and are left out: {_some(conditions.blank)}."
     if conditions.exact:

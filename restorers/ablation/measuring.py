@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from attnzoo import info
+from attnzoo.blocks import OverlappingAttention
 from attnzoo.symmetry import SYMMETRIES, declared
 from restorers.ablation.crops import Comparisons, Crop, most_detailed, shown_images
 from restorers.ablation.result_cache import ResultCache
@@ -218,6 +219,16 @@ def declarations(net: Any) -> dict[str, str]:
     return {
         key: ", ".join(dict.fromkeys(str(x) for x in items if x)) for key, items in lists.items()
     }
+
+
+def patch_needed(net: Any, patch_size: int) -> int | None:
+    """A larger size, if no window of a block with a halo had neighbours on every side."""
+    windows = [
+        x.attn.window_size * 2**x.level
+        for x in net.layers()
+        if isinstance(x.attn, OverlappingAttention) and x.attn.halo
+    ]
+    return 3 * max(windows) if windows and patch_size <= 2 * max(windows) else None
 
 
 class _Seen(NamedTuple):

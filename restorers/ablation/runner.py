@@ -9,7 +9,7 @@ from restorers.ablation.captions import Conditions
 from restorers.ablation.config import TUNING_SEED, AblationConfig
 from restorers.ablation.curves import read_logs
 from restorers.ablation.jobs import JobRunner
-from restorers.ablation.measuring import Evaluator, declarations
+from restorers.ablation.measuring import Evaluator, declarations, patch_needed
 from restorers.ablation.report import write_report
 from restorers.ablation.results import Ablation, summarise
 from restorers.ablation.rows import Settings, described, labelled
@@ -154,8 +154,12 @@ def _report(scheduler: Scheduler, evaluator: Evaluator) -> Ablation:
         untrained.label: asdict(restorer_cost(open_model(data.baseline), size, evaluator.device))
     }
     properties: dict[str, dict[str, Any]] = {}
+    cramped = {}
     for run, measured in of_first_seed.items():
-        properties[run.label] = declarations(load(run.folder / FINAL)) | measured.diagnostics
+        net = load(run.folder / FINAL)
+        if needed := patch_needed(net, max(x.patch_size for x in run.config.all_stages)):
+            cramped[run.label] = needed
+        properties[run.label] = declarations(net) | measured.diagnostics
         properties[run.label]["settings"] = described(plan.settings(run.label))
         costs[run.label] = row_cost(study, run, evaluator.device)
 
@@ -165,6 +169,7 @@ def _report(scheduler: Scheduler, evaluator: Evaluator) -> Ablation:
         evaluator.protocol,
         undiagnosed={each.label: each.undiagnosed for each in everything if each.undiagnosed},
         failed=scheduler.failed,
+        cramped=cramped,
         blank=evaluator.blank,
         exact=sorted({name for each in everything for name in each.exact}),
     )

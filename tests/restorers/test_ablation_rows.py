@@ -182,6 +182,12 @@ def test_resolve_adds_seeds_until_the_gain_would_show(study, tmp_path):
     assert enough.results.detectable_gain[2] <= wanted and "too few" not in " ".join(enough.notes)
 
 
+def test_a_note_names_a_row_whose_windows_all_lay_at_a_border(study, tmp_path):
+    rows = {"hat": {"name": "overlapping", "window_size": 4, "sweep": {"set.patch_size": [8, 9]}}}
+    notes = " ".join(restorers.ablate(study, tmp_path / "out", rows=rows, seeds=0).notes)
+    assert "patches of hat patch_size=8, every" in notes and "raise patch_size to 12" in notes
+
+
 class Idle(Joined):
     def __init__(self, dim):
         super().__init__(dim)
