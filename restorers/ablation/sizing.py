@@ -82,10 +82,11 @@ def _nearest_width(cost: Cost, dim: int, ratio: float, target: int) -> int:
 
 
 def _fitted_ratio(cost: Callable[[float], int], dim: int, ratio: float, target: int) -> float:
-    """The cost is linear in the hidden channels."""
+    """The cost is linear in the hidden channels. A coarse step in width may stretch them further."""
     low = max(1, int(dim * ratio))
     here, doubled = (cost(_ratio_for(hidden, dim)) for hidden in (low, 2 * low))
-    return _ratio_for(max(1, round(low + low * (target - here) / (doubled - here))), dim)
+    hidden, most = low + low * (target - here) / (doubled - here), _MOST_STRETCH**2
+    return _ratio_for(max(1, round(min(max(hidden, low / most), low * most))), dim)
 
 
 def _ratio_for(hidden: int, dim: int) -> float:

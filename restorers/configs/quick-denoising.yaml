@@ -16,7 +16,7 @@ data: photos-train
 test_data: photos-test
 steps: 700
 patch_size: 32  # windows of 16 need 48, at twice the time
-batch_size: 4  # with fewer patches, seeds disagree three times as much
+batch_size: 4
 lr: 5e-3
 warmup_steps: 20
 clip_norm: 0.05
