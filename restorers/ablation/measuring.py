@@ -190,7 +190,8 @@ def table_columns(
     wanted: Collection[str] = ("equivariance", "ntk", "srga"),
 ) -> dict[str, float]:
     """The diagnostics, on the inputs that the model was trained on. Lower is better in each."""
-    probe, found = Probe(trained, device), {}
+    probe = Probe(trained, device)
+    found: dict[str, float] = {}
     if "equivariance" in wanted:
         errors = equivariance_errors(probe, degrade=degrade)
         found |= {f"{kind}_error": error.of_change for kind, error in errors.items()}

@@ -97,9 +97,7 @@ class Scheduler:
 
     def _finish(self, jobs: Sequence[Job]) -> dict[Run, Outcome]:
         group, data = self._group, self._runner.data
-        again = [job.run for job in jobs if job.run.label in self._redo]
-        group.on_each(lambda: [x.run.check(data.files) for x in jobs if x.run not in again])
-        group.on_main(lambda: [run.retire() for run in again])
+        group.on_main(lambda: self._clear_the_way([job.run for job in jobs]))
         waiting = [job.run for job in jobs if not job.run.finished]
         alone = group.world_size == 1 and group.device.type == "cpu"
         if alone and not self._workers and (count := worker_count(self.study, waiting, data)) > 1:
@@ -135,6 +133,14 @@ class Scheduler:
             results = group.map(finish_here, jobs)
         self.failed = {k: v for each in group.all_gather(self.failed) for k, v in each.items()}
         return {job.run: x for job, x in zip(jobs, results, strict=True) if x is not None}
+
+    def _clear_the_way(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            if run.label not in self._redo:
+                run.check(self._runner.data.files)
+        for run in runs:
+            if run.label in self._redo:
+                run.retire()
 
     def _unfinished(self, jobs: Sequence[Job]) -> Iterator[Job]:
         return (job for job in jobs if not (job.run.finished or job.run.label in self.failed))

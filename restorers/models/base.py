@@ -91,7 +91,7 @@ class _Counter(nn.Module):
         return x
 
     def block_macs(self) -> int:
-        block = self.source[0]
+        block: Any = self.source[0]
         if hasattr(block, "macs"):
             return block.macs(self.height, self.width)
         return traced_block_macs(block, self.dim, self.height, self.width)
