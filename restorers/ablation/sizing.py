@@ -82,7 +82,7 @@ def _nearest_width(cost: Cost, dim: int, ratio: float, target: int) -> int:
 
 
 def _fitted_ratio(cost: Callable[[float], int], dim: int, ratio: float, target: int) -> float:
-    """The cost is linear in the hidden channels. A coarse step in width may stretch them further."""
+    """The cost is linear in the hidden channels. Widths are coarse, so these get more room here."""
     low = max(1, int(dim * ratio))
     here, doubled = (cost(_ratio_for(hidden, dim)) for hidden in (low, 2 * low))
     hidden, most = low + low * (target - here) / (doubled - here), _MOST_STRETCH**2
