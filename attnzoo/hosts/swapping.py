@@ -118,7 +118,7 @@ def _plan(
     """
     host = adapter.read()
     host = next((other for other in host.also if info(other.kind).name == name), host)
-    name = host.kind if name == host.loosely and not options else name
+    name = info(host.kind).name if name == host.loosely and not options else name
     same_kind = info(host.kind).name == name
     own = host.options if same_kind else {}
     settled = info(name).options | {"num_heads": host.num_heads} | own

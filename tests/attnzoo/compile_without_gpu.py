@@ -58,7 +58,7 @@ def presets():
 def recipes():
     """The shipped models, and each row of the shipped ablations."""
     configs = {name: read_values(name)[1]["model"] for name in SHIPPED}
-    for name in ("quick-denoising", "gpu-ablation"):
+    for name in ("quick-ablation", "gpu-ablation"):
         values = read_values(name)[1]
         rows = values["rows"]
         for label in rows:
