@@ -76,8 +76,8 @@ def assert_same_in_openvino(path, net, sizes):
 
 @pytest.mark.parametrize(
     ("blocks", "sizes"),
-    [(SMOOTH[0::2], SIZES), (SMOOTH[1::2], SIZES), (CHOOSING, [(13, 19), (3, 5), (1, 1), (6, 40)])],
-    ids=["even", "odd", "choosing"],
+    [(SMOOTH[n::4], SIZES) for n in range(4)] + [(CHOOSING, [(13, 19), (3, 5), (1, 1), (6, 40)])],
+    ids=lambda names: "+".join(x for x in names if isinstance(x, str)),
 )
 def test_every_block_in_both_runtimes(blocks, sizes, tmp_path):
     net = swinir(*blocks)
