@@ -9,6 +9,8 @@ model:
   num_heads: 2
   mlp_ratio: 2
   image_skip: true
+  mean: [0.45]
+  img_range: 3
 task: denoising
 train_sigma: 50
 test_sigma: 50
@@ -17,12 +19,13 @@ test_data: photos-test
 steps: 700
 patch_size: 32  # windows of 16 need 48, at twice the time
 batch_size: 4
-lr: 5e-3
+# With L1, clipping or a higher rate, rounding alone moves a score by up to 0.1 dB.
+loss: mse
+lr: 3e-3
 warmup_steps: 20
-clip_norm: 0.05
 ema: 0.99
 checkpoint_every: 100
 log_every: 100
 diagnostics: [equivariance]
-seeds: [0, 1, 2, 3, 4, 5]
+seeds: [0, 1, 2, 3]
 rows: [window, none, conv, sliding, tea]

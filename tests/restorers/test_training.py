@@ -163,12 +163,12 @@ def test_bfloat16_is_a_choice_and_part_of_the_run(tiny, tmp_path):
 
 
 def test_a_loss_is_one_entry_and_part_of_the_run(tiny, tmp_path, monkeypatch):
-    with pytest.raises(ValueError, match="unknown loss 'mse'"):
-        restorers.train(tiny, tmp_path / "mse", loss="mse")
-    monkeypatch.setitem(LOSSES, "mse", torch.nn.MSELoss)
-    l1, mse = (restorers.train(tiny, tmp_path / name, loss=name) for name in ("l1", "mse"))
-    assert 0 < column(mse.folder, "loss")[4] < column(l1.folder, "loss")[4] / 2
-    with pytest.raises(ValueError, match='loss was "mse", now "l1"'):
+    with pytest.raises(ValueError, match="unknown loss 'huber'"):
+        restorers.train(tiny, tmp_path / "huber", loss="huber")
+    monkeypatch.setitem(LOSSES, "huber", torch.nn.HuberLoss)
+    l1, huber = (restorers.train(tiny, tmp_path / name, loss=name) for name in ("l1", "huber"))
+    assert 0 < column(huber.folder, "loss")[4] < column(l1.folder, "loss")[4] / 2
+    with pytest.raises(ValueError, match='loss was "huber", now "l1"'):
         restorers.train(tiny, tmp_path / "mse")
 
 
