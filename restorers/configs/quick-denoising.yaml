@@ -22,7 +22,7 @@ batch_size: 4
 # With L1, clipping or a higher rate, rounding alone moves a score by up to 0.1 dB.
 loss: mse
 lr: 3e-3
-warmup_steps: 20
+warmup_steps: 150  # after a short one, some seeds never get beyond a linear filter
 ema: 0.99
 checkpoint_every: 100
 log_every: 100

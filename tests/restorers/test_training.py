@@ -169,7 +169,7 @@ def test_a_loss_is_one_entry_and_part_of_the_run(tiny, tmp_path, monkeypatch):
     l1, huber = (restorers.train(tiny, tmp_path / name, loss=name) for name in ("l1", "huber"))
     assert 0 < column(huber.folder, "loss")[4] < column(l1.folder, "loss")[4] / 2
     with pytest.raises(ValueError, match='loss was "huber", now "l1"'):
-        restorers.train(tiny, tmp_path / "mse")
+        restorers.train(tiny, tmp_path / "huber")
 
 
 def test_tensorboard_has_the_log_and_pictures(tiny, tmp_path):
