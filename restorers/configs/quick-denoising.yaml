@@ -27,5 +27,5 @@ ema: 0.99
 checkpoint_every: 100
 log_every: 100
 diagnostics: [equivariance]
-seeds: [0, 1, 2, 3]
-rows: [window, none, conv, sliding, tea]
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]
+rows: [window, none, sliding, tea]

@@ -1,11 +1,10 @@
-# The blocks at equal MACs, on denoising, in 50 minutes of one CPU core. Needs BSDS200 and Set12.
+# The blocks at equal MACs, on denoising, in some three CPU core-hours. Needs BSDS200 and Set12.
 # `global` and `group` are missing: at these MACs they would be a few channels wide.
 extends: quick-denoising
 data: BSDS200
 test_data: Set12
 patch_size: 48
-batch_size: 2
-steps: 600
+steps: 1200
 match: macs
 seeds: [0, 1, 2, 3, 4]
 rows:
