@@ -19,7 +19,7 @@ test_data: photos-test
 steps: 700
 patch_size: 32  # windows of 16 need 48, at twice the time
 batch_size: 4
-# With L1, clipping or a higher rate, rounding alone moves a score by up to 0.1 dB.
+# With L1, clipping and a higher rate, rounding alone moves a score by up to 0.1 dB.
 loss: mse
 lr: 3e-3
 warmup_steps: 150  # after a short one, some seeds never get beyond a linear filter
