@@ -85,7 +85,7 @@ def notes(
     baseline: str,
 ) -> list[str]:
     seeds, cost = len(study.seeds), results.iloc[-1]
-    data = ", ".join(readable(Path(source).name) for source in study.data)
+    data = _datasets(study.data)
     *others, last = ["PSNR (dB)", *map(str.upper, metrics_in(runs)[1:])]
     metrics = f"{', '.join(others)} and {last}"
     sets = ", ".join(runs["test_set"].unique())
@@ -124,6 +124,10 @@ def notes(
     return lines
 
 
+def _datasets(sources: list[str]) -> str:
+    return ", ".join(readable(Path(source).name) for source in sources)
+
+
 def _fairness(study: AblationConfig, baseline: str) -> Iterator[str]:
     if study.match:
         cost = "MACs" if study.match == "macs" else "parameters"
@@ -132,7 +136,7 @@ def _fairness(study: AblationConfig, baseline: str) -> Iterator[str]:
         target = study.baseline_label
         yield f"Rows are sized to within {TOLERANCE:.0%} of the {cost} of {target}{but}."
     if study.tune:
-        images = ", ".join(readable(Path(source).name) for source in study.val_data)
+        images = _datasets(study.val_data)
         yield (
             f"Each row took its best of {described(study.tune)} on {images}, with a seed that "
             "counts nowhere else."

@@ -107,6 +107,10 @@ def declared(ablation: Ablation) -> list[Column]:
     ]
 
 
+def stated(ablation: Ablation) -> list[Column]:
+    return [*settings(ablation), *declared(ablation)]
+
+
 def diagnostics(ablation: Ablation) -> list[Column]:
     """They have no interval, and rows often differ by less than seeds do, so none is ranked."""
     return [

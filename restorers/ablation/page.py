@@ -26,7 +26,6 @@ def page(ablation: Ablation, figures: Figures, comparisons: Comparisons) -> str:
     results, study, sets = ablation.results, ablation.study, columns.each_set(ablation)
     labels, scores = columns.labels(ablation), columns.scores(results)
     costs = [*columns.costs(ablation), columns.memory(ablation)]
-    stated = [*columns.settings(ablation), *columns.declared(ablation)]
     by_set = [
         column
         for name, summary in sets.items()
@@ -41,7 +40,7 @@ def page(ablation: Ablation, figures: Figures, comparisons: Comparisons) -> str:
         test_sets=list(sets),
         main=[labels, *columns.comparison(ablation), *scores, *costs],
         by_set=[labels, *by_set],
-        properties=[labels, *stated, *columns.diagnostics(ablation)],
+        properties=[labels, *columns.stated(ablation), *columns.diagnostics(ablation)],
         figures=figures,
         embedded=_embedded,
         config=as_yaml(study.model_dump(mode="json")),

@@ -107,7 +107,7 @@ class Scheduler:
         progress = bars.add_task("runs", total=len(jobs))
         outcomes: dict[Run, Outcome] = {}
 
-        def record(job: Job, outcome: Outcome) -> Outcome:
+        def record(job: Job, outcome: Outcome) -> None:
             run = job.run
             name = f"{run.label}, tuning {run.folder.parent.parent.name}" if job.tunes else run
             if isinstance(outcome, Measured):
@@ -117,7 +117,6 @@ class Scheduler:
                 if not job.tunes:
                     self.failed.setdefault(run.label, outcome.reason)
             outcomes[run] = outcome
-            return outcome
 
         def finish_here(job: Job) -> Outcome | None:
             bars.update(progress, completed=len(outcomes) * group.world_size)

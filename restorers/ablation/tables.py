@@ -21,7 +21,7 @@ def terminal_tables(ablation: Ablation) -> Iterator[list[Column]]:
     fits = _width([labels, *costs, *quality]) <= TERMINAL_WIDTH
     groups = [costs + quality] if fits else [quality, costs]
     others = [*other_scores, *_psnr_by_set(ablation), columns.memory(ablation)]
-    groups += [others + columns.diagnostics(ablation), _stated(ablation)]
+    groups += [others + columns.diagnostics(ablation), columns.stated(ablation)]
     for group in filter(None, groups):
         table = [labels]
         for column in group:
@@ -45,13 +45,9 @@ def markdown(ablation: Ablation) -> str:
     gains = columns.comparison(ablation)
     costs = [*columns.costs(ablation), columns.memory(ablation)]
     main = [*costs, *_psnr_by_set(ablation), *scores, *gains]
-    properties = _stated(ablation) + columns.diagnostics(ablation)
+    properties = columns.stated(ablation) + columns.diagnostics(ablation)
     tables = [_markdown_table([labels, *group]) for group in (main, properties)]
     return "\n\n".join([*tables, *map(_escaped, [ablation.finding, *ablation.notes])]) + "\n"
-
-
-def _stated(ablation: Ablation) -> list[Column]:
-    return [*columns.settings(ablation), *columns.declared(ablation)]
 
 
 def _psnr_by_set(ablation: Ablation) -> list[Column]:

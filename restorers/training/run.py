@@ -67,13 +67,11 @@ class Run:
 
     def build(self, seed: int | None = None) -> Any:
         """The model with the initial weights of a seed, by default the run's."""
-        seed = self.config.seed if seed is None else seed
+        torch.manual_seed(self.config.seed if seed is None else seed)
         try:
-            torch.manual_seed(seed)
-            source = build(**self._paired_with) if self._paired_with else None
-            if source is None:
-                return self.init.build() if self.init else build(**self._options)
-            return with_weights_of(source, build(**self._options))
+            if self._paired_with:
+                return with_weights_of(build(**self._paired_with), build(**self._options))
+            return self.init.build() if self.init else build(**self._options)
         except Exception as error:
             raise ValueError(f"{self.label}: {failure_in_user_code(error) or error}") from error
 
